@@ -1,0 +1,107 @@
+//! A shard's safetensors header, visited entry by entry: the release has half a million of them.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
+
+use crate::io::DirectFile;
+
+/// The format's own limit.
+const LONGEST_HEADER: u64 = 100_000_000;
+pub const FETCH_AGAIN: &str = "Download or copy that file again.";
+
+#[derive(Deserialize)]
+pub struct Entry<'a> {
+    #[serde(borrow)]
+    pub dtype: Cow<'a, str>,
+    pub shape: Vec<usize>,
+    data_offsets: [u64; 2],
+}
+
+/// A tensor's bytes, counted from the start of its file.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub start: u64,
+    pub bytes: u64,
+}
+
+#[derive(Deserialize)]
+struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// Shows `visit` every tensor, then checks that they fill the file without overlapping.
+pub fn visit_entries(file: &DirectFile, mut visit: impl FnMut(&str, &Entry, Span)) -> Result<()> {
+    let path = file.path().display();
+    let damaged = |cause: &dyn fmt::Display| anyhow!("{path} is damaged: {cause}.\n{FETCH_AGAIN}");
+    let file_bytes = file.metadata().with_context(|| format!("cannot examine {path}"))?.len();
+    let require = |expected: u64| {
+        ensure!(
+            file_bytes >= expected,
+            "{path} has only {file_bytes} of at least {expected} bytes, so its download or copy was cut short.\n{FETCH_AGAIN}"
+        );
+        Ok(())
+    };
+    require(8)?;
+    let start: [u8; 8] = file.read_vec(0, 8)?.try_into().expect("eight bytes");
+    ensure!(
+        &start != b"version ",
+        "{path} is a Git LFS pointer, not the weights.\nRun `git lfs pull` there, or download that file."
+    );
+    let header_bytes = u64::from_le_bytes(start);
+    ensure!(
+        header_bytes <= LONGEST_HEADER,
+        damaged(&"it does not start with a safetensors header")
+    );
+    let data_start = 8 + header_bytes;
+    require(data_start)?;
+
+    let header = file.read_vec(8, header_bytes as usize)?;
+    let mut ranges = Vec::new();
+    let entries = Entries(|name: &str, entry: &Entry| {
+        let [from, to] = entry.data_offsets;
+        ranges.push([from, to]);
+        visit(
+            name,
+            entry,
+            Span { start: data_start.saturating_add(from), bytes: to.saturating_sub(from) },
+        );
+    });
+    let mut parser = serde_json::Deserializer::from_slice(&header);
+    let parsed = parser.deserialize_map(entries).and_then(|()| parser.end());
+    parsed.map_err(|error| damaged(&format_args!("its header cannot be read ({error})")))?;
+
+    ranges.sort_unstable();
+    let end =
+        ranges.iter().try_fold(0, |end, &[from, to]| (from == end && to >= from).then_some(to));
+    let end = end.ok_or_else(|| damaged(&"the tensors in its header overlap or leave gaps"))?;
+    let expected = data_start.saturating_add(end);
+    require(expected)?;
+    ensure!(
+        file_bytes == expected,
+        damaged(&format_args!("it has {file_bytes} bytes, and its header accounts for {expected}"))
+    );
+    Ok(())
+}
+
+struct Entries<F>(F);
+
+impl<'de, F: FnMut(&str, &Entry)> Visitor<'de> for Entries<F> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a table of tensors")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<(), A::Error> {
+        while let Some(Name(name)) = map.next_key()? {
+            if name == "__metadata__" {
+                map.next_value::<IgnoredAny>()?;
+            } else {
+                (self.0)(&name, &map.next_value()?);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,50 @@
+//! The command line: flags in, terminal output out.
+
+mod events;
+mod model_flags;
+mod report;
+mod run;
+mod size;
+mod synth;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Runs the whole Kimi K3 on one machine: the trunk stays in memory, and experts stream from SSDs.
+///
+/// With no command, `run` is meant. Try `millrace run --demo`.
+#[derive(Parser)]
+#[command(name = "millrace", version, args_conflicts_with_subcommands = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    run: run::Flags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Continue a prompt
+    Run(run::Flags),
+    /// Write a checkpoint with made-up weights, for tests and benchmarks
+    Synth(synth::Flags),
+}
+
+/// The whole program: reads the process's arguments and returns its exit status.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    terminal::install_logger();
+    // A file-size limit should fail the write, which is handled, and not end the process.
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    let outcome = match cli.command.unwrap_or(Command::Run(cli.run)) {
+        Command::Run(flags) => run::run(&flags),
+        Command::Synth(flags) => synth::run(&flags),
+    };
+    outcome.unwrap_or_else(|error| {
+        terminal::say(&format!("millrace: {error:#}"));
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,36 @@
+//! Sizes as people type them.
+
+/// `8GB` counts in powers of 1000 and `8GiB` in powers of 1024. `8G` is `8GB`; a bare number is bytes.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let lower = text.trim().to_lowercase();
+    let (number, unit) =
+        lower.split_at(lower.find(|c: char| c.is_alphabetic()).unwrap_or(lower.len()));
+    let unit = unit.strip_suffix('b').unwrap_or(unit);
+    let (prefix, base) =
+        unit.strip_suffix('i').map_or((unit, 1000.0_f64), |prefix| (prefix, 1024.0));
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
+    match (number.trim().parse::<f64>(), power) {
+        (Ok(number), Some(power)) if number >= 0.0 => {
+            Ok((number * base.powi(power as i32)).round() as u64)
+        }
+        _ => Err("expected a size such as 8GB, 1.5GiB or 500MB".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn decimal_and_binary_units_differ() {
+        let sizes =
+            ["8GB", "8 g", "1.5GiB", "500mb", "4096", "2TB"].map(|text| parse_size(text).unwrap());
+        assert_eq!(
+            sizes,
+            [8_000_000_000, 8_000_000_000, 3 << 29, 500_000_000, 4096, 2_000_000_000_000]
+        );
+        for text in ["", "GB", "-1GB", "1,5GB", "8 gigs", "nan", "8€"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Notes and progress on stderr. Their lines start with `[`, by which deltafin's scripts tell them
+//! from the model's text.
+
+use std::fmt;
+use std::io::{self, IsTerminal, Write};
+use std::sync::{LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressStyle};
+use tracing::{Event, Subscriber};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+
+/// Work that ends sooner than this shows no bar.
+const QUIET_START: Duration = Duration::from_millis(300);
+/// A log gets a line this often instead of a bar.
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
+const BAR_STEPS: u64 = 10_000;
+
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// Writes a line to stderr. If that is closed, the work goes on without it.
+pub fn say(line: &str) {
+    let _ = AboveBars.write_all(format!("{line}\n").as_bytes());
+}
+
+pub fn install_logger() {
+    let _ = tracing_subscriber::fmt()
+        .log_internal_errors(false)
+        .event_format(Notes)
+        .with_writer(|| AboveBars)
+        .try_init();
+}
+
+struct AboveBars;
+
+impl Write for AboveBars {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        BARS.suspend(|| io::stderr().write_all(bytes)).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+struct Notes;
+
+impl<S, N> FormatEvent<S, N> for Notes
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<S, N>,
+        mut writer: Writer,
+        event: &Event,
+    ) -> fmt::Result {
+        writer.write_str("[note] ")?;
+        context.format_fields(writer.by_ref(), event)?;
+        writeln!(writer)
+    }
+}
+
+/// A bar on a terminal, and a line now and then in a log. It goes away when dropped.
+pub struct Progress {
+    label: String,
+    started: Instant,
+    shown: Mutex<Shown>,
+}
+
+enum Shown {
+    Bar(ProgressBar),
+    LastLine(Instant),
+}
+
+impl Progress {
+    pub fn new(label: String) -> Self {
+        let started = Instant::now();
+        Self { label, started, shown: Mutex::new(Shown::LastLine(started)) }
+    }
+
+    /// `done` runs from 0 to 1.
+    pub fn set(&self, done: f64) {
+        let elapsed = self.started.elapsed();
+        if elapsed < QUIET_START || done <= 0.0 {
+            return;
+        }
+        let left = HumanDuration(elapsed.mul_f64((1.0 / done - 1.0).max(0.0)));
+        let status = format!("{:.0} %, about {left} left", 100.0 * done);
+        let mut shown = self.shown.lock().expect("no holder panics");
+        if matches!(*shown, Shown::LastLine(_)) && io::stderr().is_terminal() {
+            let style =
+                ProgressStyle::with_template("{prefix} {bar:24} {msg}").expect("a valid template");
+            *shown = Shown::Bar(BARS.add(
+                ProgressBar::new(BAR_STEPS).with_style(style).with_prefix(self.label.clone()),
+            ));
+        }
+        match &mut *shown {
+            Shown::Bar(bar) => {
+                bar.set_position((done * BAR_STEPS as f64) as u64);
+                bar.set_message(status);
+            }
+            Shown::LastLine(at) if at.elapsed() >= LOG_INTERVAL => {
+                *at = Instant::now();
+                say(&format!("{}: {status}", self.label));
+            }
+            Shown::LastLine(_) => {}
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if let Ok(Shown::Bar(bar)) = self.shown.get_mut() {
+            bar.finish_and_clear();
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! What the machine has to offer: memory, disk space and a place for our own files.
+
+use std::env;
+use std::ffi::CString;
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+pub struct Memory {
+    /// What this process holds now.
+    pub resident_bytes: u64,
+    /// The most that it could hold without swapping or meeting a limit.
+    pub usable_bytes: u64,
+}
+
+pub fn memory() -> Memory {
+    let mut system = System::new();
+    system.refresh_memory();
+    let (resident_bytes, virtual_bytes) = own_memory(&mut system).unwrap_or_default();
+    let container = system.cgroup_limits().map(|limits| {
+        // The container's page cache is counted as used, but gives way.
+        limits.total_memory.saturating_sub(limits.rss) + resident_bytes
+    });
+    let [data, address_space] = [libc::RLIMIT_DATA, libc::RLIMIT_AS].map(|resource| {
+        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+        // SAFETY: `limit` is a valid place for the one struct that the call writes.
+        unsafe { libc::getrlimit(resource, &mut limit) };
+        limit.rlim_cur
+    });
+    let usable_bytes = (system.available_memory() + resident_bytes)
+        .min(container.unwrap_or(u64::MAX))
+        .min(data)
+        .min(address_space.saturating_sub(virtual_bytes.saturating_sub(resident_bytes)));
+    Memory { resident_bytes, usable_bytes }
+}
+
+fn own_memory(system: &mut System) -> Option<(u64, u64)> {
+    let pid = sysinfo::get_current_pid().ok()?;
+    let wanted = ProcessRefreshKind::nothing().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, wanted);
+    system.process(pid).map(|process| (process.memory(), process.virtual_memory()))
+}
+
+/// Bytes that an ordinary user may still write on the filesystem of `path`, if it tells.
+pub fn free_disk_bytes(path: &Path) -> Option<u64> {
+    let path = CString::new(path.as_os_str().as_bytes()).ok()?;
+    let mut stats = MaybeUninit::<libc::statvfs>::uninit();
+    // SAFETY: `path` ends in NUL, and `stats` is read only after the call has filled it.
+    let stats = unsafe {
+        (libc::statvfs(path.as_ptr(), stats.as_mut_ptr()) == 0).then(|| stats.assume_init())
+    }?;
+    let bytes = u128::from(stats.f_bavail) * u128::from(stats.f_frsize);
+    (stats.f_blocks > 0).then_some(bytes as u64)
+}
+
+/// `MILLRACE_HOME`, by default `millrace` in the platform's data directory.
+pub fn home() -> Option<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    variable("MILLRACE_HOME").or_else(|| {
+        let data = if cfg!(target_os = "macos") {
+            env::home_dir()?.join("Library/Application Support")
+        } else {
+            variable("XDG_DATA_HOME").or_else(|| Some(env::home_dir()?.join(".local/share")))?
+        };
+        Some(data.join("millrace"))
+    })
+}
+
+/// A size as people read it, in powers of 1000.
+pub fn show_bytes(bytes: u64) -> String {
+    let units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
+    match units.into_iter().find(|&(size, _)| bytes as f64 >= size) {
+        Some((size, unit)) => format!("{:.1} {unit}", bytes as f64 / size),
+        None => format!("{bytes} bytes"),
+    }
+}

@@ -1,0 +1,85 @@
+//! A sequence's entries in one attention layer, shared between forks without a copy.
+
+use std::sync::Arc;
+
+/// The most entries in a segment. It bounds the spare capacity, and the copy when one grows.
+const SEGMENT_ENTRIES: usize = 64;
+
+#[derive(Clone, Default)]
+pub struct History {
+    segments: Vec<Segment>,
+    positions: usize,
+    width: usize,
+}
+
+#[derive(Clone)]
+struct Segment {
+    first_position: usize,
+    values: Arc<Vec<f32>>,
+}
+
+impl History {
+    /// Appends the entry that `parts` make end to end. A segment that a fork shares is never
+    /// written again: a new one starts after it.
+    pub(super) fn push(&mut self, parts: &[&[f32]]) {
+        self.width = parts.iter().map(|part| part.len()).sum();
+        let open = self.segments.last_mut().and_then(|last| Arc::get_mut(&mut last.values));
+        match open.filter(|values| values.len() < SEGMENT_ENTRIES * self.width) {
+            Some(values) => parts.iter().for_each(|part| values.extend_from_slice(part)),
+            None => self
+                .segments
+                .push(Segment { first_position: self.positions, values: Arc::new(parts.concat()) }),
+        }
+        self.positions += 1;
+    }
+
+    pub(super) fn width(&self) -> usize {
+        self.width
+    }
+
+    /// Copies the entries at `positions`, which ascend, to the start of `out`.
+    pub(super) fn copy_to(&self, positions: impl Iterator<Item = usize>, out: &mut [f32]) {
+        let mut rest = &self.segments[..];
+        for (position, out) in positions.zip(out.chunks_exact_mut(self.width)) {
+            if rest.get(1).is_some_and(|next| next.first_position <= position) {
+                rest =
+                    &rest[rest.partition_point(|segment| segment.first_position <= position) - 1..];
+            }
+            let offset = (position - rest[0].first_position) * self.width;
+            out.copy_from_slice(&rest[0].values[offset..][..self.width]);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn push_all(history: &mut History, values: std::ops::Range<u16>) {
+        values.for_each(|value| history.push(&[&[value.into()], &[0.5]]));
+    }
+
+    fn firsts(history: &History, positions: &[usize]) -> Vec<f32> {
+        let mut out = vec![0.0; 2 * positions.len()];
+        history.copy_to(positions.iter().copied(), &mut out);
+        out.into_iter().step_by(2).collect()
+    }
+
+    #[test]
+    fn forks_share_their_past_and_not_their_future() {
+        let mut parent = History::default();
+        push_all(&mut parent, 0..150);
+        let mut child = parent.clone();
+        push_all(&mut parent, 150..160);
+        push_all(&mut child, 1000..1100);
+
+        assert_eq!(firsts(&parent, &[0, 64, 149, 150, 159]), [0.0, 64.0, 149.0, 150.0, 159.0]);
+        assert_eq!(firsts(&child, &[63, 149, 150, 249]), [63.0, 149.0, 1000.0, 1099.0]);
+        let shared = parent
+            .segments
+            .iter()
+            .zip(&child.segments)
+            .filter(|(a, b)| Arc::ptr_eq(&a.values, &b.values));
+        assert_eq!(shared.map(|(segment, _)| segment.values.len() / 2).sum::<usize>(), 150);
+    }
+}

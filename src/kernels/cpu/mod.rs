@@ -1,0 +1,313 @@
+//! The CPU back end: it shares each operation out among threads and hands the pieces to a kernel set.
+
+mod attention;
+mod delta;
+mod experts;
+mod history;
+mod linear;
+mod rows;
+mod rowwise;
+mod scratch;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result};
+use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use super::{
+    Choice, DeltaInputs, DeltaShape, DeltaWeights, Device, ExpertWork, Kernels, Matrix, Past,
+    Queries, Routing, Situ,
+};
+use history::History;
+use rows::Rows;
+use scratch::{Buffer, Pool};
+
+/// Rows that meet a weight together. Their sums fill half of the first cache, and a weight read
+/// once for so many leaves memory far from the limit.
+const TILE_ROWS: usize = 128;
+
+pub struct Cpu {
+    kernels: Kernels,
+    workers: ThreadPool,
+    scratch: Pool,
+    pass_rows: AtomicUsize,
+}
+
+/// The widths that a pass works with, from which a back end can bound its scratch memory.
+pub struct Widths {
+    /// Tiles that live through a layer or longer, added up.
+    pub lasting: usize,
+    /// Tiles that live inside one step of a layer, added up.
+    pub passing: usize,
+    /// The inputs of 8-bit products, added up.
+    pub quantized: usize,
+    /// An expert's input and its inner width.
+    pub expert: [usize; 2],
+    /// The heads and the entry width of each kind of attention.
+    pub attention: Vec<[usize; 2]>,
+}
+
+impl Cpu {
+    pub fn new(kernels: Kernels, threads: usize) -> Result<Self> {
+        let workers =
+            ThreadPoolBuilder::new().num_threads(threads).thread_name(|_| "compute".into());
+        let workers = workers
+            .build()
+            .with_context(|| format!("cannot start {threads} threads. Set a lower --threads"))?;
+        Ok(Self { kernels, workers, scratch: Pool::default(), pass_rows: AtomicUsize::new(1) })
+    }
+
+    pub fn kernels(&self) -> Kernels {
+        self.kernels
+    }
+
+    pub fn threads(&self) -> usize {
+        self.workers.current_num_threads()
+    }
+
+    /// Runs `work` where its parallel loops use this back end's threads.
+    pub fn install<R: Send>(&self, work: impl FnOnce() -> R + Send) -> R {
+        self.workers.install(work)
+    }
+
+    /// Sizes buffers for a pass of `rows`, and gives back those of a pass of another size.
+    pub fn prepare(&self, rows: usize) {
+        let size = |rows: usize| (tile_capacity(rows), rows.div_ceil(TILE_ROWS));
+        if size(self.pass_rows.swap(rows, Ordering::Relaxed)) != size(rows) {
+            self.scratch.release_idle();
+        }
+    }
+
+    /// A bound on the scratch memory of a pass of `rows` that reach back over `positions`.
+    pub fn scratch_bytes(widths: &Widths, threads: usize, rows: usize, positions: usize) -> usize {
+        let terms = linear::Quantized::floats_per_row;
+        let [latent, inner] = widths.expert;
+        let expert = 2 * (latent + inner) + terms(latent + inner);
+        let per_row = rows.div_ceil(TILE_ROWS) * widths.lasting
+            + widths.passing
+            + terms(widths.quantized)
+            + experts::EXPERTS_AT_ONCE * expert;
+        let attention =
+            widths.attention.iter().map(|&[heads, width]| attention::scratch_floats(heads, width));
+        // The indexer ranks positions with a score and an index each.
+        let per_thread = attention.sum::<usize>() + 2 * positions;
+        size_of::<f32>() * (tile_capacity(rows) * per_row + threads * per_thread)
+    }
+
+    #[cfg(test)]
+    pub fn held_scratch_bytes(&self) -> usize {
+        self.scratch.held_bytes()
+    }
+
+    /// All tiles of a pass get the same capacity, so that any can reuse another's buffer.
+    fn buffer_for_rows(&self, rows: usize, width: usize) -> Buffer {
+        assert!(rows <= TILE_ROWS);
+        self.scratch.take(tile_capacity(self.pass_rows.load(Ordering::Relaxed).max(rows)) * width)
+    }
+
+    fn unset_rows(&self, rows: usize, width: usize) -> Rows {
+        Rows::new(self.buffer_for_rows(rows, width), rows, width)
+    }
+
+    fn each_row(&self, out: &mut Rows, work: impl Fn(usize, &mut [f32]) + Sync) {
+        // Waking another thread costs about as much as this many values.
+        let rows_per_item = (1usize << 14).div_ceil(out.width());
+        let rows = out.par_rows_mut().with_min_len(rows_per_item);
+        rows.for_each(|(row, out)| {
+            self.kernels.vectorize(
+                #[inline(always)]
+                || work(row, out),
+            )
+        });
+    }
+
+    fn new_rows(&self, rows: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Rows {
+        let mut out = self.unset_rows(rows, width);
+        self.each_row(&mut out, fill);
+        out
+    }
+}
+
+fn tile_capacity(pass_rows: usize) -> usize {
+    pass_rows.min(TILE_ROWS).next_power_of_two()
+}
+
+impl Device for Cpu {
+    type Rows = Rows;
+    type Matrix = Matrix;
+    type Vector = Vec<f32>;
+    type DeltaState = Vec<f32>;
+    type History = History;
+
+    fn tile_rows(&self) -> usize {
+        TILE_ROWS
+    }
+
+    fn compute<R: Send>(&self, rows: usize, work: impl FnOnce() -> R + Send) -> R {
+        self.prepare(rows);
+        self.install(work)
+    }
+
+    fn matrix(&self, packed: Matrix) -> Matrix {
+        packed
+    }
+
+    fn vector(&self, values: Vec<f32>) -> Vec<f32> {
+        values
+    }
+
+    fn upload(&self, values: &[f32], width: usize) -> Rows {
+        self.new_rows(values.len() / width, width, |row, out| {
+            out.copy_from_slice(&values[row * width..][..width])
+        })
+    }
+
+    fn download(&self, x: &Rows, mut visit: impl FnMut(usize, &[f32])) -> Result<()> {
+        (0..x.count()).for_each(|row| visit(row, x.row(row)));
+        Ok(())
+    }
+
+    fn zeros(&self, rows: usize, width: usize) -> Rows {
+        self.new_rows(rows, width, |_, out| out.fill(0.0))
+    }
+
+    fn gather(&self, rows: &[(&Rows, usize)]) -> Rows {
+        self.new_rows(rows.len(), rows[0].0.width(), |row, out| {
+            out.copy_from_slice(rows[row].0.row(rows[row].1))
+        })
+    }
+
+    fn slice(&self, x: &Rows, piece: usize, columns: Range<usize>) -> Rows {
+        self.new_rows(x.count(), x.width() / piece * columns.len(), |row, out| {
+            for (out, piece) in
+                out.chunks_exact_mut(columns.len()).zip(x.row(row).chunks_exact(piece))
+            {
+                out.copy_from_slice(&piece[columns.clone()]);
+            }
+        })
+    }
+
+    fn linear(&self, weights: &Matrix, x: &Rows) -> Rows {
+        self.trunk_product(weights, x, 1)
+    }
+
+    fn linear_by_head(&self, weights: &Matrix, x: &Rows, heads: usize) -> Rows {
+        self.trunk_product(weights, x, heads)
+    }
+
+    fn rms_norm(&self, x: &Rows, weight: &Vec<f32>, epsilon: f32) -> Rows {
+        self.new_rows(
+            x.count(),
+            x.width(),
+            #[inline(always)]
+            |row, out| rowwise::rms_norm(out, x.row(row), weight, epsilon),
+        )
+    }
+
+    fn layer_norm(&self, x: &Rows, weight: &Vec<f32>, bias: &Vec<f32>, epsilon: f32) -> Rows {
+        self.new_rows(
+            x.count(),
+            x.width(),
+            #[inline(always)]
+            |row, out| rowwise::layer_norm(out, x.row(row), weight, bias, epsilon),
+        )
+    }
+
+    fn add(&self, sum: &mut Rows, x: &Rows) {
+        self.each_row(
+            sum,
+            #[inline(always)]
+            |row, sum| rowwise::add_scaled(sum, 1.0, x.row(row)),
+        );
+    }
+
+    fn gate(&self, mut x: Rows, gate: &Rows) -> Rows {
+        self.each_row(
+            &mut x,
+            #[inline(always)]
+            |row, x| rowwise::gate(x, gate.row(row)),
+        );
+        x
+    }
+
+    fn situ(&self, mut gate: Rows, up: &Rows, situ: Situ) -> Rows {
+        self.each_row(
+            &mut gate,
+            #[inline(always)]
+            |row, gate| rowwise::situ(gate, up.row(row), situ),
+        );
+        gate
+    }
+
+    fn mix(&self, parts: &[&Rows], query: &Vec<f32>, epsilon: f32) -> Rows {
+        self.new_rows(
+            parts[0].count(),
+            query.len(),
+            #[inline(always)]
+            |row, out| {
+                let parts: Vec<&[f32]> = parts.iter().map(|part| part.row(row)).collect();
+                rowwise::mix(out, &parts, query, epsilon);
+            },
+        )
+    }
+
+    fn delta_state(&self, shape: DeltaShape) -> Vec<f32> {
+        vec![0.0; shape.heads * shape.state_per_head()]
+    }
+
+    fn delta_rule(
+        &self,
+        weights: &DeltaWeights<Vec<f32>>,
+        inputs: &DeltaInputs<Rows>,
+        rows: Range<usize>,
+        state: &mut Vec<f32>,
+        out: &mut Rows,
+    ) {
+        self.run_delta_rule(weights, inputs, rows, state, out);
+    }
+
+    fn remember(&self, history: &mut History, parts: &[&Rows], rows: Range<usize>) {
+        for row in rows {
+            history.push(&parts.iter().map(|part| part.row(row)).collect::<Vec<_>>());
+        }
+    }
+
+    fn attend(&self, queries: &Queries<Rows>, pasts: &[Past<History>]) -> Rows {
+        self.attend_rows(queries, pasts)
+    }
+
+    fn route(&self, logits: &Rows, bias: &Vec<f32>, rule: Routing) -> Result<Vec<Vec<Choice>>> {
+        let route = |logits| {
+            self.kernels.vectorize(
+                #[inline(always)]
+                || rowwise::route(logits, bias, rule),
+            )
+        };
+        let choices: Option<_> = logits.values().par_chunks(logits.width()).map(route).collect();
+        choices.ok_or_else(|| super::non_finite("router scores"))
+    }
+
+    fn apply_experts(&self, experts: &[ExpertWork], inputs: &[Rows], outputs: &mut [Rows]) {
+        self.run_experts(experts, inputs, outputs);
+    }
+
+    fn combine(&self, outputs: &Rows, choices: &[Vec<Choice>]) -> Rows {
+        self.new_rows(
+            choices.len(),
+            outputs.width() / choices[0].len(),
+            #[inline(always)]
+            |row, out| {
+                out.fill(0.0);
+                for (choice, output) in
+                    choices[row].iter().zip(outputs.row(row).chunks_exact(out.len()))
+                {
+                    rowwise::add_scaled(out, choice.weight, output);
+                }
+            },
+        )
+    }
+}

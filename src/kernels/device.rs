@@ -1,0 +1,199 @@
+//! The operations that the model is written in. A back end implements them, bit for bit.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::{Matrix, Mxfp4, Precision};
+
+/// Something that holds weights, activations and state, and computes on many rows at once.
+///
+/// A row's result never depends on the rows beside it. Operations may run asynchronously, so only
+/// those that bring values back to the host can fail.
+pub trait Device: Sync {
+    /// Up to [`Device::tile_rows`] rows of f32 activations, all of one width.
+    type Rows: Send + Sync;
+    type Matrix: Send + Sync;
+    type Vector: Send + Sync;
+    /// One sequence's state in one KDA layer.
+    type DeltaState: Clone + Send + Sync;
+    /// One entry for each position of a sequence. A clone shares the entries so far.
+    type History: Clone + Default + Send + Sync;
+
+    fn tile_rows(&self) -> usize;
+    /// Runs a stretch of operations for a pass of `rows` rows.
+    fn compute<R: Send>(&self, rows: usize, work: impl FnOnce() -> R + Send) -> R;
+
+    fn matrix(&self, packed: Matrix) -> Self::Matrix;
+    fn vector(&self, values: Vec<f32>) -> Self::Vector;
+    fn upload(&self, values: &[f32], width: usize) -> Self::Rows;
+    /// Shows `visit` each row in turn.
+    fn download(&self, x: &Self::Rows, visit: impl FnMut(usize, &[f32])) -> Result<()>;
+    fn zeros(&self, rows: usize, width: usize) -> Self::Rows;
+    /// Rows of several tiles, gathered into one.
+    fn gather(&self, rows: &[(&Self::Rows, usize)]) -> Self::Rows;
+    /// Cuts each row into pieces of `piece` values and keeps `columns` of each.
+    fn slice(&self, x: &Self::Rows, piece: usize, columns: Range<usize>) -> Self::Rows;
+
+    fn linear(&self, weights: &Self::Matrix, x: &Self::Rows) -> Self::Rows;
+    /// Each of `heads` equal parts of a row times its own share of the weight rows.
+    fn linear_by_head(&self, weights: &Self::Matrix, x: &Self::Rows, heads: usize) -> Self::Rows;
+
+    /// Normalises each stretch of a row that is as long as `weight`.
+    fn rms_norm(&self, x: &Self::Rows, weight: &Self::Vector, epsilon: f32) -> Self::Rows;
+    fn layer_norm(
+        &self,
+        x: &Self::Rows,
+        weight: &Self::Vector,
+        bias: &Self::Vector,
+        epsilon: f32,
+    ) -> Self::Rows;
+    fn add(&self, sum: &mut Self::Rows, x: &Self::Rows);
+    /// `x · σ(gate)`
+    fn gate(&self, x: Self::Rows, gate: &Self::Rows) -> Self::Rows;
+    fn situ(&self, gate: Self::Rows, up: &Self::Rows, situ: Situ) -> Self::Rows;
+    /// `Σ softmax(s)[j] · parts[j]`, where `s[j]` is `parts[j]` at unit RMS, times `query`.
+    fn mix(&self, parts: &[&Self::Rows], query: &Self::Vector, epsilon: f32) -> Self::Rows;
+
+    fn delta_state(&self, shape: DeltaShape) -> Self::DeltaState;
+    /// Runs KDA's convolutions and recurrence over consecutive `rows` of one sequence, and writes
+    /// the same rows of `out`.
+    fn delta_rule(
+        &self,
+        weights: &DeltaWeights<Self::Vector>,
+        inputs: &DeltaInputs<Self::Rows>,
+        rows: Range<usize>,
+        state: &mut Self::DeltaState,
+        out: &mut Self::Rows,
+    );
+
+    /// Appends an entry for each of `rows`: that row of all `parts`, end to end.
+    fn remember(&self, history: &mut Self::History, parts: &[&Self::Rows], rows: Range<usize>);
+    /// Multi-head attention over latents: for each head, `Σ softmax(query · entry) · latent`.
+    fn attend(&self, queries: &Queries<Self::Rows>, pasts: &[Past<Self::History>]) -> Self::Rows;
+
+    /// Each row's choice of experts, best first. Fails if a score is not finite.
+    fn route(
+        &self,
+        logits: &Self::Rows,
+        bias: &Self::Vector,
+        rule: Routing,
+    ) -> Result<Vec<Vec<Choice>>>;
+    /// Applies each expert to its rows of `inputs`, and writes each result to that row of `outputs`,
+    /// at the place of the expert's rank.
+    fn apply_experts(
+        &self,
+        experts: &[ExpertWork],
+        inputs: &[Self::Rows],
+        outputs: &mut [Self::Rows],
+    );
+    /// Weights and adds each row's expert outputs, in order of rank.
+    fn combine(&self, outputs: &Self::Rows, choices: &[Vec<Choice>]) -> Self::Rows;
+}
+
+/// `β tanh(g / β) σ(g) · β' tanh(u / β')`
+#[derive(Clone, Copy, Debug)]
+pub struct Situ {
+    pub gate_beta: f32,
+    pub up_beta: f32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaShape {
+    pub heads: usize,
+    pub head_dim: usize,
+    pub taps: usize,
+}
+
+impl DeltaShape {
+    /// Values that a head keeps: its matrix, and the earlier inputs of three convolutions.
+    pub fn state_per_head(&self) -> usize {
+        self.head_dim * (self.head_dim + 3 * (self.taps - 1))
+    }
+}
+
+pub struct DeltaWeights<Vector> {
+    pub shape: DeltaShape,
+    /// For `q`, `k` and `v`; each `[tap][channel]`, the last tap for the newest input.
+    pub convolutions: [Vector; 3],
+    /// One for each head.
+    pub a_log: Vector,
+    pub dt_bias: Vector,
+    pub gate_lower_bound: f32,
+}
+
+/// The projections of a KDA layer's input.
+pub struct DeltaInputs<Rows> {
+    pub qkv: [Rows; 3],
+    pub f: Rows,
+    pub beta: Rows,
+}
+
+pub struct Queries<'a, Rows> {
+    pub heads: usize,
+    /// Per head, the part that meets an entry's latent...
+    pub latent: &'a Rows,
+    /// ...and the part that meets the rest of the entry.
+    pub shared: &'a Rows,
+    pub scale: f32,
+    pub index: Option<IndexQueries<Rows>>,
+}
+
+/// Limits a row to the `top_k` positions with the highest `Σ weight[h] · relu(query[h] · key)`.
+pub struct IndexQueries<Rows> {
+    pub queries: Rows,
+    pub head_weights: Rows,
+    pub top_k: usize,
+}
+
+/// What one row may attend to: the first `positions` entries.
+pub struct Past<'a, History> {
+    pub entries: &'a History,
+    pub index_keys: &'a History,
+    pub positions: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Routing {
+    pub top_k: usize,
+    pub scaling: f32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Choice {
+    pub expert: usize,
+    pub weight: f32,
+}
+
+/// An expert's three matrices, in host memory as they were read.
+#[derive(Clone, Copy)]
+pub struct Expert<'a> {
+    pub gate: Mxfp4<'a>,
+    pub up: Mxfp4<'a>,
+    pub down: Mxfp4<'a>,
+}
+
+/// A row that chose an expert, and which of its choices that was.
+#[derive(Clone, Copy, Debug)]
+pub struct Assignment {
+    pub tile: usize,
+    pub row: usize,
+    pub rank: usize,
+}
+
+pub struct ExpertWork<'a> {
+    pub expert: Expert<'a>,
+    pub rows: &'a [Assignment],
+    /// That of the activations; the weights are exact either way.
+    pub precision: Precision,
+    pub situ: Situ,
+}
+
+/// The error for values that have turned into NaN or infinity, with the name of what did.
+pub fn non_finite(what: &str) -> anyhow::Error {
+    anyhow::anyhow!(
+        "the model produced non-finite {what} (NaN or infinity), so no answer can be trusted. Its \
+         weights are probably damaged.\nCompare the shards with their published SHA-256 hashes and \
+         download the bad ones again; if all match, test this machine's memory."
+    )
+}

@@ -1,0 +1,43 @@
+//! Int8 trunk weights. This layout is also the one on disk.
+
+use bytemuck::{Pod, Zeroable};
+use half::f16;
+
+use super::terms::quantize;
+use super::{BLOCK, GROUPS, PANEL, bf16_to_f32};
+use crate::kernels::math::largest_magnitude;
+
+/// One block of columns of a panel.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub struct Int8Block {
+    /// `[group][row]`, four columns each in the order of `column_at`. Never −128.
+    pub integers: [[[i8; 4]; PANEL]; GROUPS],
+    /// Each row's scale, as the bits of an f16.
+    pub scales: [u16; PANEL],
+}
+
+impl Int8Block {
+    /// Fills a zeroed panel from up to 32 released rows. Returns whether all scales are finite.
+    #[inline(always)]
+    pub fn pack(rows: &[[u8; 2]], panel: &mut [Self]) -> bool {
+        let (blocks, per_row) = (rows.as_chunks::<BLOCK>().0, panel.len());
+        let mut finite = true;
+        for (index, packed) in panel.iter_mut().enumerate() {
+            for (row, block) in blocks[index..].iter().step_by(per_row).enumerate() {
+                let mut weights = [0.0; BLOCK];
+                for (weight, &bytes) in weights.iter_mut().zip(block) {
+                    *weight = bf16_to_f32(bytes);
+                }
+                let scale = f16::from_f32(largest_magnitude(&weights) / 127.0);
+                finite &= scale.is_finite();
+                packed.scales[row] = scale.to_bits();
+                let groups = super::terms::in_groups(&quantize(&weights, scale.to_f32()));
+                for (rows, group) in packed.integers.iter_mut().zip(groups) {
+                    rows[row] = group;
+                }
+            }
+        }
+        finite
+    }
+}

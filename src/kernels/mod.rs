@@ -1,0 +1,16 @@
+//! Whole operations over many rows, with the same bits on every instruction set.
+
+mod cpu;
+mod device;
+mod formats;
+pub mod math;
+mod matrix;
+mod sets;
+#[cfg(test)]
+pub mod testing;
+
+pub use cpu::{Cpu, Widths};
+pub use device::*;
+pub use formats::{BLOCK, Mxfp4, bf16_to_f32};
+pub use matrix::{Matrix, Precision};
+pub use sets::{KernelChoice, Kernels};

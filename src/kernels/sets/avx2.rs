@@ -1,0 +1,229 @@
+//! AVX2 with FMA and F16C: Haswell, Zen and later.
+
+use std::arch::x86_64::*;
+
+use bytemuck::{cast, cast_slice, pod_read_unaligned};
+
+use super::{IntegerLoops, Lanes};
+use crate::kernels::formats::{
+    E2M1_X2, GROUPS, Int8Block, Mxfp4, PANEL, ScaleWords, Sums, Term, Terms,
+};
+
+/// How far ahead of the int8 kernel its weights are asked for, in blocks.
+const BLOCKS_AHEAD: usize = 3;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        found.then_some(Self(()))
+    }
+}
+
+impl IntegerLoops for Avx2 {
+    fn int8(&self, panel: &[Int8Block], x: Terms, sums: &mut [Sums]) {
+        // SAFETY: `self` exists only if the CPU has the features that the kernel enables.
+        unsafe { int8(*self, panel, x, sums) }
+    }
+
+    fn mxfp4(&self, panel: Mxfp4, x: Terms, sums: &mut [Sums]) {
+        // SAFETY: as above.
+        unsafe { mxfp4(*self, panel, x, sums) }
+    }
+}
+
+/// Eight rows of a block at a time stay in registers while the block's terms go by.
+#[target_feature(enable = "avx2,fma,f16c")]
+fn int8(set: Avx2, panel: &[Int8Block], x: Terms, sums: &mut [Sums]) {
+    for (block, Int8Block { integers, scales }) in panel.iter().enumerate() {
+        let ahead = panel.as_ptr().wrapping_add(block + BLOCKS_AHEAD).cast::<u8>();
+        (0..size_of::<Int8Block>()).step_by(64).for_each(|at| set.prefetch(ahead.wrapping_add(at)));
+        let terms = x.of_block(block);
+        for first in (0..PANEL).step_by(8) {
+            let scales = _mm256_cvtph_ps(pod_read_unaligned(cast_slice(&scales[first..][..8])));
+            let signed =
+                |group: usize| pod_read_unaligned(cast_slice(&integers[group][first..][..8]));
+            let mut magnitudes = [_mm256_setzero_si256(); GROUPS];
+            for (group, magnitudes) in magnitudes.iter_mut().enumerate() {
+                *magnitudes = _mm256_abs_epi8(signed(group));
+            }
+            for term in terms {
+                let mut dots = _mm256_setzero_si256();
+                for (group, &magnitudes) in magnitudes.iter().enumerate() {
+                    // With the weight's sign moved to the activation, a pair is at most 2 × 127²
+                    // and cannot saturate.
+                    let x = _mm256_sign_epi8(
+                        _mm256_set1_epi32(cast(term.integers[group])),
+                        signed(group),
+                    );
+                    dots = _mm256_add_epi32(dots, widen_pairs(_mm256_maddubs_epi16(magnitudes, x)));
+                }
+                add_scaled(set, sums, first, dots, scales, term);
+            }
+        }
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn mxfp4(set: Avx2, panel: Mxfp4, x: Terms, sums: &mut [Sums]) {
+    let (codes, mut scales) = (panel.codes(), ScaleWords::new());
+    // Raised by 16 the integers are unsigned, and eight products still fit in 16 bits.
+    let raised = _mm256_broadcastsi128_si256(cast(E2M1_X2.map(|integer| integer + 16)));
+    let look_up =
+        |codes| _mm256_shuffle_epi8(raised, _mm256_and_si256(codes, _mm256_set1_epi8(15)));
+    for block in 0..panel.blocks() {
+        panel.lines_ahead(block).into_iter().for_each(|line| set.prefetch(line));
+        scales.advance(&panel, block);
+        let ((words, shift), terms) = (scales.of_block(block), x.of_block(block));
+        for first in (0..PANEL).step_by(8) {
+            // SAFETY: `codes` has 32 rows of `blocks` elements; `row` is below 8 and `block` below `blocks`.
+            let row = |row: usize| {
+                cast(unsafe { *codes.get_unchecked((first + row) * panel.blocks() + block) })
+            };
+            let mut integers = [_mm256_setzero_si256(); GROUPS];
+            for (word, codes) in transpose(row).into_iter().enumerate() {
+                integers[2 * word] = look_up(codes);
+                integers[2 * word + 1] = look_up(_mm256_srli_epi16::<4>(codes));
+            }
+            let scales = set.decode_scale(&words[first..], shift);
+            for term in terms {
+                let mut pairs = [_mm256_setzero_si256(); 2];
+                for (group, &integers) in integers.iter().enumerate() {
+                    let x = _mm256_set1_epi32(cast(term.integers[group]));
+                    pairs[group / 4] =
+                        _mm256_add_epi16(pairs[group / 4], _mm256_maddubs_epi16(integers, x));
+                }
+                let dots = _mm256_add_epi32(widen_pairs(pairs[0]), widen_pairs(pairs[1]));
+                let correction = _mm256_srai_epi32::<3>(_mm256_set1_epi32(term.correction));
+                add_scaled(set, sums, first, _mm256_add_epi32(dots, correction), scales, term);
+            }
+        }
+    }
+}
+
+/// Turns eight rows of four words into four vectors with a row in each lane.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn transpose(row: impl Fn(usize) -> __m128i) -> [__m256i; 4] {
+    let pair = |first: usize| _mm256_set_m128i(row(first + 4), row(first));
+    let (a, b, c, d) = (pair(0), pair(1), pair(2), pair(3));
+    let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+    let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+    [
+        _mm256_unpacklo_epi64(ab_low, cd_low),
+        _mm256_unpackhi_epi64(ab_low, cd_low),
+        _mm256_unpacklo_epi64(ab_high, cd_high),
+        _mm256_unpackhi_epi64(ab_high, cd_high),
+    ]
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn widen_pairs(pairs: __m256i) -> __m256i {
+    _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))
+}
+
+#[inline]
+#[target_feature(enable = "avx2,fma")]
+fn add_scaled(
+    set: Avx2,
+    sums: &mut [Sums],
+    first: usize,
+    dots: __m256i,
+    scales: __m256,
+    term: &Term,
+) {
+    let sums = &mut sums[term.row as usize].0[first..];
+    let scale = _mm256_mul_ps(scales, _mm256_set1_ps(term.scale));
+    set.store(_mm256_fmadd_ps(_mm256_cvtepi32_ps(dots), scale, set.load(sums)), sums);
+}
+
+#[inline(always)]
+fn load_words(words: &[u32]) -> __m256i {
+    pod_read_unaligned(cast_slice(&words[..8]))
+}
+
+impl Lanes for Avx2 {
+    type Vector = __m256;
+    const WIDTH: usize = 8;
+
+    #[inline(always)]
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` exists only if the CPU has these features.
+        unsafe { enabled(work) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m256 {
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32]) -> __m256 {
+        pod_read_unaligned(cast_slice(&values[..8]))
+    }
+
+    #[inline(always)]
+    fn store(self, vector: __m256, values: &mut [f32]) {
+        values[..8].copy_from_slice(&cast::<_, [f32; 8]>(vector));
+    }
+
+    #[inline(always)]
+    fn mul(self, a: __m256, b: __m256) -> __m256 {
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_mul_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: __m256, b: __m256, c: __m256) -> __m256 {
+        // SAFETY: `self` proves FMA.
+        unsafe { _mm256_fmadd_ps(a, b, c) }
+    }
+
+    #[inline(always)]
+    fn widen_bf16(self, words: &[u32]) -> [__m256; 2] {
+        let words = load_words(words);
+        // SAFETY: `self` proves AVX2.
+        cast(unsafe {
+            [_mm256_slli_epi32::<16>(words), _mm256_and_si256(words, _mm256_set1_epi32(-1 << 16))]
+        })
+    }
+
+    #[inline(always)]
+    fn decode_e2m1(self, words: &[u32], shift: u32) -> __m256 {
+        // SAFETY: `self` proves AVX2.
+        unsafe {
+            let codes = _mm256_srlv_epi32(load_words(words), _mm256_set1_epi32(shift as i32));
+            let magnitudes =
+                _mm256_permutevar8x32_epi32(_mm256_cvtepi8_epi32(cast(E2M1_X2)), codes);
+            // Bit 3 becomes the sign; a lane of zero has magnitude zero anyway.
+            _mm256_cvtepi32_ps(_mm256_sign_epi32(magnitudes, _mm256_slli_epi32::<28>(codes)))
+        }
+    }
+
+    #[inline(always)]
+    fn decode_scale(self, words: &[u32], shift: u32) -> __m256 {
+        // SAFETY: `self` proves AVX2.
+        let scale = cast(unsafe {
+            let bytes = _mm256_srlv_epi32(load_words(words), _mm256_set1_epi32(shift as i32));
+            let exponent = _mm256_slli_epi32::<23>(_mm256_and_si256(bytes, _mm256_set1_epi32(255)));
+            _mm256_max_epi32(exponent, _mm256_set1_epi32(1 << 22))
+        });
+        self.mul_add(scale, self.splat(-0.5), scale)
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: every x86-64 CPU has the instruction, and it never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+}

@@ -1,0 +1,17 @@
+//! Runs the whole Kimi K3 on one machine: the trunk stays in memory, and experts stream from SSDs.
+//!
+//! The command line is the interface; `docs/architecture.md` explains the parts behind it.
+
+#[cfg(not(all(target_endian = "little", any(target_os = "linux", target_os = "macos"))))]
+compile_error!("millrace runs on little-endian Linux and macOS");
+
+mod checkpoint;
+mod cli;
+mod engine;
+mod experts;
+mod io;
+mod kernels;
+mod model;
+mod text;
+
+pub use cli::main;

@@ -1,0 +1,80 @@
+//! The memory that the model takes, worked out from its config before anything is loaded.
+
+use super::kda;
+use crate::checkpoint::Config;
+use crate::checkpoint::tensors::{self, Role, Tensor};
+use crate::kernels::{Precision, Widths};
+
+/// The precision at which a tensor is held as a matrix, if it is one.
+pub fn matrix_precision(tensor: &Tensor, spine: Precision) -> Option<Precision> {
+    match tensor.role {
+        Role::Spine => Some(spine),
+        Role::Exact => Some(Precision::Bf16),
+        Role::Vector | Role::Streamed => None,
+    }
+}
+
+pub fn trunk_bytes(config: &Config, spine: Precision) -> usize {
+    let held = |tensor: Tensor| match matrix_precision(&tensor, spine) {
+        Some(precision) => precision.matrix_bytes(tensor.shape[0], tensor.shape[1]),
+        None if tensor.role == Role::Vector => tensor.elements() * size_of::<f32>(),
+        None => 0,
+    };
+    tensors::trunk(config).map(held).sum()
+}
+
+/// What loading holds for a while beyond the trunk: `kv_b_proj` in f32, read, split and packed.
+pub fn loading_bytes(config: &Config) -> usize {
+    let elements = config.num_attention_heads
+        * (config.qk_nope_head_dim + config.v_head_dim)
+        * config.kv_lora_rank;
+    3 * elements * size_of::<f32>()
+}
+
+/// The state of one sequence that has reached `positions`.
+pub fn sequence_bytes(config: &Config, positions: usize) -> usize {
+    let shape = kda::shape(config);
+    let floats = |layer| {
+        if !config.is_mla(layer) {
+            return shape.heads * shape.state_per_head();
+        }
+        let index_key = config.indexer(layer).map_or(0, |indexer| indexer.index_head_dim);
+        // The newest part of a history has room to grow.
+        (positions + 64) * (config.kv_lora_rank + config.qk_rope_head_dim + index_key)
+    };
+    (0..config.num_hidden_layers).map(floats).sum::<usize>() * size_of::<f32>()
+}
+
+/// The tiles that the layers make, each width as often as it is alive at once.
+pub fn widths(config: &Config) -> Widths {
+    let (hidden, latent) = (config.hidden_size, config.routed_expert_hidden_size);
+    let (kda, heads) = (kda::shape(config), config.num_attention_heads);
+    let (channels, values) = (kda.heads * kda.head_dim, heads * config.v_head_dim);
+    let (dense, shared) =
+        (config.intermediate_size, config.moe_intermediate_size * config.num_shared_experts);
+    let entry = config.kv_lora_rank + config.qk_rope_head_dim;
+    let query = config.qk_nope_head_dim + config.qk_rope_head_dim;
+    let index =
+        config.dsa_config.as_ref().map(|indexer| [indexer.index_num_heads, indexer.index_head_dim]);
+
+    let stream = (config.num_hidden_layers.div_ceil(config.attn_res_block_size) + 1) * hidden;
+    let in_kda = 5 * channels + kda.head_dim + kda.heads;
+    let in_mla =
+        3 * entry + 2 * config.q_lora_rank + 2 * heads * (query + config.kv_lora_rank) + 2 * values;
+    let in_indexer = index.map_or(0, |[heads, dim]| heads * dim + heads + 2 * dim);
+    let in_feed_forward = 2 * (dense + shared + latent) + config.num_experts;
+    Widths {
+        lasting: stream + hidden + (1 + config.num_experts_per_token) * latent,
+        passing: 3 * hidden + in_kda + in_mla + in_indexer + in_feed_forward + config.vocab_size,
+        quantized: hidden
+            + channels
+            + kda.head_dim
+            + config.q_lora_rank
+            + values
+            + dense
+            + shared
+            + latent,
+        expert: [latent, config.moe_intermediate_size],
+        attention: [[heads, entry]].into_iter().chain(index).collect(),
+    }
+}

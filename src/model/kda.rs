@@ -1,0 +1,74 @@
+//! Kimi Delta Attention: a gated delta rule over a state of fixed size.
+
+use anyhow::Result;
+
+use super::sequence::Runs;
+use super::source::{Weights, transposed};
+use crate::checkpoint::Config;
+use crate::kernels::{DeltaInputs, DeltaShape, DeltaWeights, Device};
+
+pub struct Kda<D: Device> {
+    qkv_proj: [D::Matrix; 3],
+    f_a_proj: D::Matrix,
+    f_b_proj: D::Matrix,
+    b_proj: D::Matrix,
+    rule: DeltaWeights<D::Vector>,
+    o_norm: D::Vector,
+    g_proj: D::Matrix,
+    o_proj: D::Matrix,
+    epsilon: f32,
+}
+
+pub fn shape(config: &Config) -> DeltaShape {
+    let kda = &config.linear_attn_config;
+    DeltaShape { heads: kda.num_heads, head_dim: kda.head_dim, taps: kda.short_conv_kernel_size }
+}
+
+impl<D: Device> Kda<D> {
+    pub fn new(weights: &Weights<D>) -> Result<Self> {
+        let shape = shape(weights.config);
+        let convolution = |input: &str| -> Result<D::Vector> {
+            let by_channel = weights.floats(&format!("{input}_conv1d.weight"), None)?;
+            Ok(weights.device.vector(transposed(&by_channel, shape.taps).collect()))
+        };
+        Ok(Self {
+            qkv_proj: [
+                weights.matrix("q_proj")?,
+                weights.matrix("k_proj")?,
+                weights.matrix("v_proj")?,
+            ],
+            f_a_proj: weights.matrix("f_a_proj")?,
+            f_b_proj: weights.matrix("f_b_proj")?,
+            b_proj: weights.matrix("b_proj")?,
+            rule: DeltaWeights {
+                shape,
+                convolutions: [convolution("q")?, convolution("k")?, convolution("v")?],
+                // It is stored as wide as a head, but it is per head and the rest is padding.
+                a_log: weights.device.vector(weights.floats("A_log", Some(0..shape.heads))?),
+                dt_bias: weights.vector("dt_bias")?,
+                gate_lower_bound: weights.config.linear_attn_config.gate_lower_bound,
+            },
+            o_norm: weights.vector("o_norm.weight")?,
+            g_proj: weights.matrix("g_proj")?,
+            o_proj: weights.matrix("o_proj")?,
+            epsilon: weights.config.rms_norm_eps,
+        })
+    }
+
+    pub fn forward(&self, d: &D, x: &D::Rows, mut runs: Runs<D>) -> D::Rows {
+        let shape = self.rule.shape;
+        let inputs = DeltaInputs {
+            qkv: self.qkv_proj.each_ref().map(|projection| d.linear(projection, x)),
+            f: d.linear(&self.f_b_proj, &d.linear(&self.f_a_proj, x)),
+            beta: d.linear(&self.b_proj, x),
+        };
+        let mut o = d.zeros(runs.rows(), shape.heads * shape.head_dim);
+        runs.advance(|rows, state| {
+            let state = state.delta.get_or_insert_with(|| d.delta_state(shape));
+            d.delta_rule(&self.rule, &inputs, rows, state, &mut o);
+        });
+        drop(inputs);
+        let o = d.gate(d.rms_norm(&o, &self.o_norm, self.epsilon), &d.linear(&self.g_proj, x));
+        d.linear(&self.o_proj, &o)
+    }
+}

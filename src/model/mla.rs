@@ -1,0 +1,149 @@
+//! Latent attention in its folded form, and K3.1's indexer.
+//!
+//! `kv_b_proj` would expand each position's latent into keys and values. Applied to the query and
+//! to the output instead, it lets a position keep only its latent and its shared key.
+
+use anyhow::Result;
+
+use super::sequence::Runs;
+use super::source::{Weights, transposed};
+use crate::checkpoint::IndexerConfig;
+use crate::kernels::{Device, IndexQueries, Past, Queries};
+
+/// The two inner norms do not use the config's epsilon.
+const LATENT_EPSILON: f32 = 1e-6;
+
+pub struct Mla<D: Device> {
+    q_a_proj: D::Matrix,
+    q_a_layernorm: D::Vector,
+    q_b_proj: D::Matrix,
+    kv_a_proj_with_mqa: D::Matrix,
+    kv_a_layernorm: D::Vector,
+    /// The key rows of `kv_b_proj`, transposed within each head.
+    query_to_latent: D::Matrix,
+    /// Its value rows.
+    latent_to_value: D::Matrix,
+    g_proj: D::Matrix,
+    o_proj: D::Matrix,
+    indexer: Option<Indexer<D>>,
+    heads: usize,
+    latent: usize,
+    key: usize,
+    shared: usize,
+}
+
+impl<D: Device> Mla<D> {
+    pub fn new(weights: &Weights<D>, layer: usize) -> Result<Self> {
+        let config = weights.config;
+        let (latent, key) = (config.kv_lora_rank, config.qk_nope_head_dim);
+        let kv_b_proj = weights.floats("kv_b_proj.weight", None)?;
+        let heads = || {
+            kv_b_proj
+                .chunks_exact((key + config.v_head_dim) * latent)
+                .map(|head| head.split_at(key * latent))
+        };
+        let pack = |values: Vec<f32>, columns| {
+            weights.source.pack_exact(&values, columns).map(|packed| weights.device.matrix(packed))
+        };
+        Ok(Self {
+            query_to_latent: pack(
+                heads().flat_map(|(keys, _)| transposed(keys, latent)).collect(),
+                key,
+            )?,
+            latent_to_value: pack(
+                heads().flat_map(|(_, values)| values).copied().collect(),
+                latent,
+            )?,
+            q_a_proj: weights.matrix("q_a_proj")?,
+            q_a_layernorm: weights.vector("q_a_layernorm.weight")?,
+            q_b_proj: weights.matrix("q_b_proj")?,
+            kv_a_proj_with_mqa: weights.matrix("kv_a_proj_with_mqa")?,
+            kv_a_layernorm: weights.vector("kv_a_layernorm.weight")?,
+            g_proj: weights.matrix("g_proj")?,
+            o_proj: weights.matrix("o_proj")?,
+            indexer: config
+                .indexer(layer)
+                .map(|indexer| Indexer::new(&weights.within("indexer"), indexer))
+                .transpose()?,
+            heads: config.num_attention_heads,
+            latent,
+            key,
+            shared: config.qk_rope_head_dim,
+        })
+    }
+
+    pub fn forward(&self, d: &D, x: &D::Rows, mut runs: Runs<D>) -> D::Rows {
+        let (entry, query) = (self.latent + self.shared, self.key + self.shared);
+        let z = d.linear(&self.kv_a_proj_with_mqa, x);
+        let c =
+            d.rms_norm(&d.slice(&z, entry, 0..self.latent), &self.kv_a_layernorm, LATENT_EPSILON);
+        // The config calls this part "rope", but nothing is rotated.
+        let r = d.slice(&z, entry, self.latent..entry);
+        let index_keys = self.indexer.as_ref().map(|indexer| indexer.keys(d, x));
+        runs.advance(|rows, state| {
+            d.remember(&mut state.entries, &[&c, &r], rows.clone());
+            if let Some(keys) = &index_keys {
+                d.remember(&mut state.index_keys, &[keys], rows);
+            }
+        });
+
+        let u = d.rms_norm(&d.linear(&self.q_a_proj, x), &self.q_a_layernorm, LATENT_EPSILON);
+        let q = d.linear(&self.q_b_proj, &u);
+        let queries = Queries {
+            heads: self.heads,
+            latent: &d.linear_by_head(
+                &self.query_to_latent,
+                &d.slice(&q, query, 0..self.key),
+                self.heads,
+            ),
+            shared: &d.slice(&q, query, self.key..query),
+            scale: 1.0 / (query as f32).sqrt(),
+            index: self.indexer.as_ref().map(|indexer| indexer.queries(d, x, &u)),
+        };
+        let pasts = runs.positions().map(|(state, position)| Past {
+            entries: &state.entries,
+            index_keys: &state.index_keys,
+            positions: position + 1,
+        });
+        let latents = d.attend(&queries, &pasts.collect::<Vec<_>>());
+        let o = d.linear_by_head(&self.latent_to_value, &latents, self.heads);
+        d.linear(&self.o_proj, &d.gate(o, &d.linear(&self.g_proj, x)))
+    }
+}
+
+/// Picks the positions that a row attends to, the same for all heads.
+struct Indexer<D: Device> {
+    wq_b: D::Matrix,
+    wk: D::Matrix,
+    k_norm_weight: D::Vector,
+    k_norm_bias: D::Vector,
+    weights_proj: D::Matrix,
+    top_k: usize,
+    epsilon: f32,
+}
+
+impl<D: Device> Indexer<D> {
+    fn new(weights: &Weights<D>, config: &IndexerConfig) -> Result<Self> {
+        Ok(Self {
+            wq_b: weights.matrix("wq_b")?,
+            wk: weights.matrix("wk")?,
+            k_norm_weight: weights.vector("k_norm.weight")?,
+            k_norm_bias: weights.vector("k_norm.bias")?,
+            weights_proj: weights.matrix("weights_proj")?,
+            top_k: config.index_topk,
+            epsilon: weights.config.rms_norm_eps,
+        })
+    }
+
+    fn keys(&self, d: &D, x: &D::Rows) -> D::Rows {
+        d.layer_norm(&d.linear(&self.wk, x), &self.k_norm_weight, &self.k_norm_bias, self.epsilon)
+    }
+
+    fn queries(&self, d: &D, x: &D::Rows, u: &D::Rows) -> IndexQueries<D::Rows> {
+        IndexQueries {
+            queries: d.linear(&self.wq_b, u),
+            head_weights: d.linear(&self.weights_proj, x),
+            top_k: self.top_k,
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Kimi K3's equations, written once for every device.
+
+#![forbid(unsafe_code)]
+
+mod feed_forward;
+pub mod footprint;
+mod kda;
+mod mla;
+mod pass;
+mod residual;
+mod sequence;
+mod source;
+
+use anyhow::Result;
+
+use crate::checkpoint::{Config, tensors};
+use crate::kernels::{Device, Precision};
+use feed_forward::{Mlp, Moe};
+use kda::Kda;
+use mla::Mla;
+pub use pass::{Extension, Pass, Start};
+use residual::Tap;
+pub use sequence::Sequence;
+pub use source::Source;
+use source::Weights;
+
+pub struct Model<D: Device> {
+    config: Config,
+    layers: Vec<Layer<D>>,
+    output: Tap<D>,
+    lm_head: D::Matrix,
+}
+
+struct Layer<D: Device> {
+    attention_input: Tap<D>,
+    attention: Attention<D>,
+    feed_forward_input: Tap<D>,
+    feed_forward: FeedForward<D>,
+}
+
+enum Attention<D: Device> {
+    Kda(Kda<D>),
+    Mla(Mla<D>),
+}
+
+enum FeedForward<D: Device> {
+    Dense(Mlp<D>),
+    Experts(Moe<D>),
+}
+
+impl<D: Device> Model<D> {
+    pub fn load(
+        device: &D,
+        config: &Config,
+        precision: Precision,
+        source: &dyn Source,
+    ) -> Result<Self> {
+        let weights = |layer| Weights { device, config, source, prefix: tensors::prefix(layer) };
+        let layer = |index| Layer::new(&weights(Some(index)), index, precision);
+        Ok(Self {
+            config: config.clone(),
+            layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
+            output: Tap::new(&weights(None), "output_attn_res", "norm")?,
+            lm_head: device.matrix(source.matrix(tensors::HEAD)?),
+        })
+    }
+
+    pub fn new_sequence(&self) -> Sequence<D> {
+        Sequence::new(self.layers.len())
+    }
+}
+
+impl<D: Device> Layer<D> {
+    fn new(weights: &Weights<D>, index: usize, precision: Precision) -> Result<Self> {
+        let attention = if weights.config.is_mla(index) {
+            Attention::Mla(Mla::new(&weights.within("self_attn"), index)?)
+        } else {
+            Attention::Kda(Kda::new(&weights.within("self_attn"))?)
+        };
+        let feed_forward = if weights.config.expert_layers().contains(&index) {
+            FeedForward::Experts(Moe::new(&weights.within("block_sparse_moe"), index, precision)?)
+        } else {
+            FeedForward::Dense(Mlp::new(&weights.within("mlp"))?)
+        };
+        Ok(Self {
+            attention_input: Tap::new(weights, "self_attention_res", "input_layernorm")?,
+            attention,
+            feed_forward_input: Tap::new(weights, "mlp_res", "post_attention_layernorm")?,
+            feed_forward,
+        })
+    }
+}

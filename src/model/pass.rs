@@ -1,0 +1,195 @@
+//! A pass: rows of any number of sequences, carried through the layers once.
+
+use anyhow::Result;
+
+use super::residual::Stream;
+use super::sequence::{Run, Runs, Sequence};
+use super::{Attention, FeedForward, Model};
+use crate::experts::Experts;
+use crate::kernels::{Device, non_finite};
+
+pub enum Start<D: Device> {
+    From(Sequence<D>),
+    /// From where an earlier extension of the same pass ends.
+    #[cfg_attr(not(test), expect(dead_code, reason = "`run` has only one sequence"))]
+    ForkOf(usize),
+}
+
+/// New positions for one sequence.
+pub struct Extension<'a, D: Device> {
+    pub start: Start<D>,
+    /// At least one.
+    pub ids: &'a [u32],
+    /// How many of the last positions need logits.
+    pub logits: usize,
+}
+
+/// It owns its sequences until it has finished, so none can be used half advanced. It may be put
+/// aside between layers, and after a failed layer that layer may be tried again.
+pub struct Pass<D: Device> {
+    sequences: Vec<Sequence<D>>,
+    tiles: Vec<Tile<D>>,
+    wanted: Vec<Wanted>,
+    rows: usize,
+    layer: usize,
+    /// Whether `layer` has had its attention, which changes the sequences and must not be repeated.
+    attended: bool,
+}
+
+/// As many rows as the device takes at once.
+struct Tile<D: Device> {
+    runs: Vec<Run>,
+    stream: Stream<D>,
+}
+
+/// A row that needs logits.
+struct Wanted {
+    row: usize,
+    sequence: usize,
+    position: usize,
+}
+
+impl<D: Device> Pass<D> {
+    /// `embed` returns the embeddings of some ids, end to end.
+    pub fn new(
+        model: &Model<D>,
+        d: &D,
+        extensions: Vec<Extension<D>>,
+        embed: impl Fn(&[u32]) -> Result<Vec<f32>> + Sync,
+    ) -> Result<Self> {
+        let (mut sequences, mut wanted, mut all_ids) =
+            (Vec::<Sequence<D>>::new(), Vec::new(), Vec::new());
+        let mut runs: Vec<Vec<Run>> = Vec::new();
+        for (index, Extension { start, ids, logits }) in extensions.into_iter().enumerate() {
+            assert!(!ids.is_empty() && logits <= ids.len());
+            let (mut sequence, mut forks) = match start {
+                Start::From(sequence) => (sequence, None),
+                Start::ForkOf(parent) => (
+                    Sequence { positions: sequences[parent].positions, ..model.new_sequence() },
+                    Some(parent),
+                ),
+            };
+            let end = all_ids.len() + ids.len();
+            let end_position = sequence.positions + ids.len();
+            wanted.extend((1..=logits).rev().map(|back| Wanted {
+                row: end - back,
+                sequence: index,
+                position: end_position - back,
+            }));
+            let mut row = all_ids.len();
+            while row < end {
+                let (tile, first) = (row / d.tile_rows(), row % d.tile_rows());
+                let count = (d.tile_rows() - first).min(end - row);
+                runs.resize_with(tile + 1, Vec::new);
+                runs[tile].push(Run {
+                    sequence: index,
+                    rows: first..first + count,
+                    first_position: sequence.positions,
+                    forks: forks.take(),
+                });
+                sequence.positions += count;
+                row += count;
+            }
+            all_ids.extend_from_slice(ids);
+            sequences.push(sequence);
+        }
+        let tile = |(runs, ids)| {
+            Ok(Tile { runs, stream: Stream::new(d.upload(&embed(ids)?, model.config.hidden_size)) })
+        };
+        let tiles = d.compute(all_ids.len(), || {
+            runs.into_iter().zip(all_ids.chunks(d.tile_rows())).map(tile).collect::<Result<_>>()
+        })?;
+        Ok(Self { sequences, tiles, wanted, rows: all_ids.len(), layer: 0, attended: false })
+    }
+
+    pub fn layers_done(&self) -> usize {
+        self.layer
+    }
+
+    /// Carries all rows through the next layer.
+    pub fn advance(&mut self, model: &Model<D>, d: &D, experts: &mut Experts) -> Result<()> {
+        d.compute(self.rows, || {
+            if !self.attended {
+                self.attend(model, d);
+                self.attended = true;
+            }
+            self.feed_forward(model, d, experts)?;
+            (self.layer, self.attended) = (self.layer + 1, false);
+            Ok(())
+        })
+    }
+
+    fn attend(&mut self, model: &Model<D>, d: &D) {
+        let layer = &model.layers[self.layer];
+        for Tile { runs, stream } in &mut self.tiles {
+            let x = layer.attention_input.read(d, stream);
+            if self.layer.is_multiple_of(model.config.attn_res_block_size) {
+                stream.close_block();
+            }
+            let runs = Runs { runs, sequences: &mut self.sequences, layer: self.layer };
+            let out = match &layer.attention {
+                Attention::Kda(kda) => kda.forward(d, &x, runs),
+                Attention::Mla(mla) => mla.forward(d, &x, runs),
+            };
+            stream.add(d, out);
+        }
+    }
+
+    /// Changes nothing if it fails.
+    fn feed_forward(&mut self, model: &Model<D>, d: &D, experts: &mut Experts) -> Result<()> {
+        let layer = &model.layers[self.layer];
+        match &layer.feed_forward {
+            FeedForward::Dense(mlp) => {
+                for Tile { stream, .. } in &mut self.tiles {
+                    stream.add(d, mlp.forward(d, &layer.feed_forward_input.read(d, stream)));
+                }
+            }
+            FeedForward::Experts(moe) => {
+                let input =
+                    |tile: usize| layer.feed_forward_input.read(d, &self.tiles[tile].stream);
+                let outputs = moe.forward(d, self.tiles.len(), &input, experts)?;
+                self.tiles.iter_mut().zip(outputs).for_each(|(tile, out)| tile.stream.add(d, out));
+            }
+        }
+        Ok(())
+    }
+
+    /// After the last layer: shows `visit` the extension, position and logits of each row that
+    /// needs them, in order, and returns the sequences.
+    pub fn finish(
+        self,
+        model: &Model<D>,
+        d: &D,
+        mut visit: impl FnMut(usize, usize, &[f32]) + Send,
+    ) -> Result<Vec<Sequence<D>>> {
+        assert_eq!(self.layer, model.layers.len(), "a pass finishes after its last layer");
+        let tile_of = |wanted: &Wanted| wanted.row / d.tile_rows();
+        d.compute(self.rows, || {
+            for wanted in self.wanted.chunk_by(|a, b| tile_of(a) == tile_of(b)) {
+                let x = model.output.read(d, &self.tiles[tile_of(&wanted[0])].stream);
+                let rows: Vec<_> =
+                    wanted.iter().map(|wanted| (&x, wanted.row % d.tile_rows())).collect();
+                let mut finite = true;
+                d.download(&d.linear(&model.lm_head, &d.gather(&rows)), |row, logits| {
+                    finite &= logits.iter().fold(true, |finite, logit| finite & logit.is_finite());
+                    if finite {
+                        visit(wanted[row].sequence, wanted[row].position, logits);
+                    }
+                })?;
+                anyhow::ensure!(finite, non_finite("logits"));
+            }
+            Ok(())
+        })?;
+        Ok(self.sequences)
+    }
+
+    /// The running sum of every row, end to end.
+    #[cfg(test)]
+    pub fn running_sums(&self, d: &D) -> Vec<f32> {
+        let mut sums = Vec::new();
+        for tile in &self.tiles {
+            d.download(tile.stream.sum().unwrap(), |_, row| sums.extend(row)).unwrap();
+        }
+        sums
+    }
+}
