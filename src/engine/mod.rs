@@ -114,7 +114,9 @@ impl Opened {
             Model::load(&cpu, config, options.spine, &loader)
         })?;
         let experts = Experts::new(Arc::clone(&checkpoint), reader);
-        Ok(Engine { checkpoint, vocabulary, cpu, model, experts, plan, options })
+        let mut engine = Engine { checkpoint, vocabulary, cpu, model, experts, plan, options };
+        engine.reserve_for(first)?;
+        Ok(engine)
     }
 }
 
@@ -149,6 +151,16 @@ impl Engine {
                 format!("{}/{all_experts}", self.plan.cache_slots(request.load(0), 1)),
             ),
         ]
+    }
+
+    /// Takes from the system as much of the cache as `request` can fill.
+    fn reserve_for(&mut self, request: &Request) -> Result<()> {
+        let (config, load) = (self.config(), request.load(0));
+        let rows = request.prompt.len().saturating_add(request.max_new.unwrap_or(usize::MAX));
+        let reads = config.expert_layers().len()
+            * rows.saturating_mul(config.num_experts_per_token).min(config.num_experts);
+        self.make_room(load, self.pass_rows(load, request.prompt.len()));
+        self.cpu.install(|| self.experts.reserve(reads))
     }
 
     fn pass_rows(&self, load: Load, waiting: usize) -> usize {

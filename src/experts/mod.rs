@@ -9,6 +9,7 @@ mod tests;
 use std::sync::Arc;
 
 use anyhow::Result;
+use rayon::prelude::*;
 
 use crate::checkpoint::{Checkpoint, Config};
 use crate::io::{Pages, Reader};
@@ -109,6 +110,22 @@ impl Experts {
             self.spare.truncate(self.spare.len() - excess);
             self.buffers -= excess;
         }
+    }
+
+    /// Makes the buffers for `reads` reads now, on all threads. Clearing fresh pages would otherwise
+    /// fall to the one thread that submits reads, and hold up a fast drive.
+    pub fn reserve(&mut self, reads: usize) -> Result<()> {
+        let (count, bytes) = (
+            reads.min(self.slots + self.reads_at_once).saturating_sub(self.buffers),
+            self.layout.buffer_bytes(),
+        );
+        // All are mapped first, so that huge pages can span neighbours.
+        let mut buffers =
+            (0..count).map(|_| Pages::for_weights(bytes)).collect::<Result<Vec<_>>>()?;
+        buffers.par_iter_mut().for_each(Pages::touch);
+        self.buffers += count;
+        self.spare.append(&mut buffers);
+        Ok(())
     }
 
     /// Starts reading the experts that a pass needs in `layer`. `uses` names each once, with the

@@ -34,6 +34,11 @@ impl Pages {
         Ok(pages)
     }
 
+    /// Makes the system supply every page now instead of at its first use.
+    pub fn touch(&mut self) {
+        self.0.iter_mut().step_by(super::ALIGNMENT).for_each(|byte| *byte = 0);
+    }
+
     pub fn view<T: Pod>(&self) -> &[T] {
         bytemuck::cast_slice(&self.0)
     }

@@ -18,6 +18,14 @@ pub struct Int8Block {
 }
 
 impl Int8Block {
+    /// The cache lines to ask for during `block`. Every fourth is enough to keep the CPU's own
+    /// prefetcher ahead; asking for all of them is slower.
+    #[inline(always)]
+    pub fn lines_ahead(panel: &[Self], block: usize) -> [*const u8; 5] {
+        let ahead = panel.as_ptr().wrapping_add(block + 8).cast::<u8>();
+        [0, 256, 512, 768, 1024].map(|offset| ahead.wrapping_add(offset))
+    }
+
     /// Fills a zeroed panel from up to 32 released rows. Returns whether all scales are finite.
     #[inline(always)]
     pub fn pack(rows: &[[u8; 2]], panel: &mut [Self]) -> bool {

@@ -9,9 +9,6 @@ use crate::kernels::formats::{
     E2M1_X2, GROUPS, Int8Block, Mxfp4, PANEL, ScaleWords, Sums, Term, Terms,
 };
 
-/// How far ahead of the int8 kernel its weights are asked for, in blocks.
-const BLOCKS_AHEAD: usize = 3;
-
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
 
@@ -40,8 +37,7 @@ impl IntegerLoops for Avx2 {
 #[target_feature(enable = "avx2,fma,f16c")]
 fn int8(set: Avx2, panel: &[Int8Block], x: Terms, sums: &mut [Sums]) {
     for (block, Int8Block { integers, scales }) in panel.iter().enumerate() {
-        let ahead = panel.as_ptr().wrapping_add(block + BLOCKS_AHEAD).cast::<u8>();
-        (0..size_of::<Int8Block>()).step_by(64).for_each(|at| set.prefetch(ahead.wrapping_add(at)));
+        Int8Block::lines_ahead(panel, block).into_iter().for_each(|line| set.prefetch(line));
         let terms = x.of_block(block);
         for first in (0..PANEL).step_by(8) {
             let scales = _mm256_cvtph_ps(pod_read_unaligned(cast_slice(&scales[first..][..8])));

@@ -1,14 +1,12 @@
 //! AVX-512 with VNNI: Ice Lake, Cascade Lake, Zen 4 and later.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::{cast, cast_slice, pod_read_unaligned};
 
 use super::{IntegerLoops, Lanes};
 use crate::kernels::formats::{E2M1_X2, GROUPS, Int8Block, Mxfp4, ScaleWords, Sums, Term, Terms};
-
-/// How far ahead of the int8 kernel its weights are asked for, in blocks.
-const BLOCKS_AHEAD: usize = 3;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(());
@@ -48,8 +46,7 @@ struct Weights {
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
 fn int8<const ONE_ROW: bool>(set: Avx512, panel: &[Int8Block], x: Terms, sums: &mut [Sums]) {
     product::<ONE_ROW>(x, sums, |block| {
-        let ahead = panel.as_ptr().wrapping_add(block + BLOCKS_AHEAD).cast::<u8>();
-        (0..size_of::<Int8Block>()).step_by(64).for_each(|at| set.prefetch(ahead.wrapping_add(at)));
+        Int8Block::lines_ahead(panel, block).into_iter().for_each(|line| set.prefetch(line));
         let Int8Block { integers, scales } = &panel[block];
         let mut weights =
             Weights { integers: bytemuck::Zeroable::zeroed(), scales: cast([0.0f32; 32]) };
@@ -120,6 +117,7 @@ fn product<const ONE_ROW: bool>(
     sums: &mut [Sums],
     mut load: impl FnMut(usize) -> Weights,
 ) {
+    let last_row = sums.len().checked_sub(1).expect("at least one row");
     let mut only_row = [_mm512_setzero_ps(); 2];
     for block in 0..x.blocks() {
         let (weights, terms) = (load(block), x.of_block(block));
@@ -135,7 +133,8 @@ fn product<const ONE_ROW: bool>(
             continue;
         }
         let mut add = |term: &Term, dots| {
-            let sums = &mut sums[term.row as usize].0;
+            // A bounds check would be a branch, and the compiler would break the tile up around it.
+let sums = &mut sums[(term.row as usize).min(last_row)].0;
             *sums = cast(add_scaled(cast(*sums), dots, &weights, term));
         };
         let (tiles, rest) = terms.as_chunks::<4>();
@@ -158,13 +157,32 @@ fn dots<const N: usize>(weights: &Weights, terms: &[Term; N]) -> [[__m512i; 2]; 
     for (dots, term) in dots.iter_mut().zip(terms) {
         *dots = [_mm512_set1_epi32(term.correction); 2];
     }
-    for group in 0..GROUPS {
-        for (dots, term) in dots.iter_mut().zip(terms) {
-            let x = _mm512_set1_epi32(cast(term.integers[group]));
-            dots[0] = _mm512_dpbusd_epi32(dots[0], weights.integers[0][group], x);
-            dots[1] = _mm512_dpbusd_epi32(dots[1], weights.integers[1][group], x);
-        }
+    // A group at a time, through all terms. With intrinsics the compiler hoists every load,
+    // spills them, and runs the chains one after another.
+    macro_rules! add_groups {
+        ($($group:literal),*) => {$(
+            for (dots, term) in dots.iter_mut().zip(terms) {
+                let _broadcast: __m512i;
+                // SAFETY: it reads four bytes of `term.integers`, and the function has the features.
+                unsafe {
+                    asm!(
+                        "vpbroadcastd {x}, dword ptr [{integers} + {offset}]",
+                        "vpdpbusd {low}, {low_weights}, {x}",
+                        "vpdpbusd {high}, {high_weights}, {x}",
+                        x = out(zmm_reg) _broadcast,
+                        integers = in(reg) &term.integers,
+                        offset = const 4 * $group,
+                        low = inout(zmm_reg) dots[0],
+                        high = inout(zmm_reg) dots[1],
+                        low_weights = in(zmm_reg) weights.integers[0][$group],
+                        high_weights = in(zmm_reg) weights.integers[1][$group],
+                        options(readonly, nostack, preserves_flags),
+                    );
+                }
+            }
+        )*};
     }
+    add_groups!(0, 1, 2, 3, 4, 5, 6, 7);
     dots
 }
 

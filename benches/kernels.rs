@@ -1,0 +1,275 @@
+//! The kernels at K3's widths, on all cores: `cargo bench [-- WORD...]` runs the cases whose names
+//! have all the words.
+//!
+//! Machines are noisy, so each round is timed next to the machine's two ceilings: a plain read of
+//! memory, and a loop of nothing but `vpdpbusd`. Medians are shown.
+
+// The library keeps these private, since whatever is public must stay as it is.
+#[allow(unused)]
+#[path = "../src/io/mod.rs"]
+mod io;
+#[allow(unused)]
+#[path = "../src/kernels/mod.rs"]
+mod kernels;
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use rayon::prelude::*;
+
+use io::Pages;
+use kernels::testing::{Random, packed};
+use kernels::*;
+
+const HIDDEN: usize = 7168;
+const LATENT: usize = 3584;
+const INNER: usize = 3072;
+const HEADS: usize = 96;
+const ROUNDS: usize = 9;
+/// Weights are used in turn from about this many, so that they come from memory and not a cache.
+const WORKING_SET_BYTES: usize = 600 << 20;
+
+struct Bench {
+    cpu: Cpu,
+    words: Vec<String>,
+    memory: Pages,
+}
+
+/// What one call of a case does.
+struct Work {
+    rows: usize,
+    bytes: usize,
+    multiply_adds: usize,
+}
+
+impl Bench {
+    fn name(&self, case: &str) -> String {
+        format!("{} {case}", self.cpu.kernels().name())
+    }
+
+    fn wants(&self, case: &str) -> bool {
+        self.words.iter().all(|word| self.name(case).split(' ').any(|part| part == word))
+    }
+
+    fn memory_rate(&self) -> f64 {
+        let sum = |piece: &[u64]| {
+            let (front, back) = piece.split_at(piece.len() / 2);
+            self.cpu.kernels().vectorize(
+                #[inline(always)]
+                || front.iter().zip(back).fold(0, |sum, (a, b)| sum ^ a ^ b),
+            )
+        };
+        let started = Instant::now();
+        black_box(
+            self.memory.view::<u64>().par_chunks(1 << 20).map(sum).reduce(|| 0, |a, b| a ^ b),
+        );
+        self.memory.len() as f64 / started.elapsed().as_secs_f64()
+    }
+
+    /// `call` gets a running count, by which it picks its weights.
+    fn measure(&self, case: &str, work: Work, mut call: impl FnMut(usize) + Send) {
+        let mut calls = 0;
+        let mut round = || {
+            let (memory_rate, int8_rate) = (self.memory_rate(), int8_rate());
+            let (first, started) = (calls, Instant::now());
+            while started.elapsed().as_millis() < 60 {
+                call(calls);
+                calls += 1;
+            }
+            let per_second = (calls - first) as f64 / started.elapsed().as_secs_f64();
+            [
+                per_second,
+                per_second * work.bytes as f64 / memory_rate,
+                per_second * work.multiply_adds as f64 / int8_rate,
+            ]
+        };
+        let rounds = self.cpu.compute(work.rows, || [(); ROUNDS].map(|()| round()));
+        let [per_second, of_memory, of_int8] = [0, 1, 2].map(|figure| {
+            let mut values = rounds.map(|round| round[figure]);
+            values.sort_by(f64::total_cmp);
+            values[ROUNDS / 2]
+        });
+        println!(
+            "{:24} {:4} rows {:7.1} G multiply-adds/s {:6.1} GB/s {:4.0} % of memory {:4.0} % of int8",
+            self.name(case),
+            work.rows,
+            per_second * work.multiply_adds as f64 / 1e9,
+            per_second * work.bytes as f64 / 1e9,
+            100.0 * of_memory,
+            100.0 * of_int8
+        );
+    }
+
+    fn trunk(&self, case: &str, precision: Precision) {
+        let (cpu, outputs) = (&self.cpu, 6144);
+        let mut random = Random::new(1);
+        let weights = random.weights(64 * HIDDEN).repeat(outputs / 64);
+        let bytes = precision.matrix_bytes(outputs, HIDDEN);
+        let matrices: Vec<_> = (0..WORKING_SET_BYTES / bytes)
+            .map(|_| packed(cpu.kernels(), precision, &weights, HIDDEN))
+            .collect();
+        for rows in [1, 4, 16, 128] {
+            let x = random.floats(rows * HIDDEN);
+            self.measure(
+                case,
+                Work { rows, bytes, multiply_adds: rows * outputs * HIDDEN },
+                |call| {
+                    black_box(
+                        cpu.linear(&matrices[call % matrices.len()], &cpu.upload(&x, HIDDEN)),
+                    );
+                },
+            );
+        }
+    }
+
+    fn experts(&self, case: &str, precision: Precision) {
+        let (cpu, weights, at_once) = (&self.cpu, LATENT * INNER, 4);
+        let mut random = Random::new(2);
+        let matrix =
+            [random.bytes(weights / 2, 0..=255), random.bytes(weights / BLOCK, 119..=121)].concat();
+        let mut stored = Pages::for_weights(WORKING_SET_BYTES).unwrap();
+        stored.chunks_exact_mut(matrix.len()).for_each(|copy| copy.copy_from_slice(&matrix));
+        let view = |index: usize, columns| {
+            let index = index % (stored.len() / matrix.len());
+            let (codes, scales) =
+                stored[index * matrix.len()..][..matrix.len()].split_at(weights / 2);
+            Mxfp4::new(codes, scales, columns)
+        };
+        for rows in [1, 2, 9, 36, 128] {
+            let (z, mut outputs) =
+                ([cpu.upload(&random.floats(rows * LATENT), LATENT)], [cpu.zeros(rows, LATENT)]);
+            let assigned: Vec<_> =
+                (0..rows).map(|row| Assignment { tile: 0, row, rank: 0 }).collect();
+            let work = Work {
+                rows,
+                bytes: 3 * at_once * matrix.len(),
+                multiply_adds: 3 * at_once * rows * weights,
+            };
+            self.measure(case, work, |call| {
+                let expert = |index| ExpertWork {
+                    expert: Expert {
+                        gate: view(3 * index, LATENT),
+                        down: view(3 * index + 1, INNER),
+                        up: view(3 * index + 2, LATENT),
+                    },
+                    rows: &assigned,
+                    precision,
+                    situ: Situ { gate_beta: 4.0, up_beta: 25.0 },
+                };
+                cpu.apply_experts(
+                    &Vec::from_iter((call * at_once..).take(at_once).map(expert)),
+                    &z,
+                    &mut outputs,
+                );
+            });
+        }
+    }
+
+    fn kda(&self, case: &str) {
+        let (cpu, shape) = (&self.cpu, DeltaShape { heads: HEADS, head_dim: 128, taps: 4 });
+        let (channels, mut random) = (HEADS * shape.head_dim, Random::new(3));
+        let weights = DeltaWeights {
+            shape,
+            convolutions: [(); 3].map(|()| random.floats(shape.taps * channels)),
+            a_log: random.floats(HEADS),
+            dt_bias: random.floats(channels),
+            gate_lower_bound: -5.0,
+        };
+        let mut states = vec![cpu.delta_state(shape); 32];
+        for rows in [1, 128] {
+            let mut input = |width| cpu.upload(&random.floats(rows * width), width);
+            let inputs = DeltaInputs {
+                qkv: [(); 3].map(|()| input(channels)),
+                f: input(channels),
+                beta: input(HEADS),
+            };
+            let (mut out, cells) = (cpu.zeros(rows, channels), channels * shape.head_dim);
+            self.measure(
+                case,
+                Work { rows, bytes: 2 * 4 * cells, multiply_adds: 4 * rows * cells },
+                |call| {
+                    cpu.delta_rule(&weights, &inputs, 0..rows, &mut states[call % 32], &mut out);
+                },
+            );
+        }
+    }
+
+    fn mla(&self, case: &str) {
+        let (cpu, positions, latent, shared) = (&self.cpu, 10_000, 512, 64);
+        let (mut random, mut entries) = (Random::new(4), Default::default());
+        let some = cpu.upload(&random.floats(100 * (latent + shared)), latent + shared);
+        (0..positions / 100).for_each(|_| cpu.remember(&mut entries, &[&some], 0..100));
+        for rows in [1, 16] {
+            let mut query = |width| cpu.upload(&random.floats(rows * HEADS * width), HEADS * width);
+            let queries = Queries {
+                heads: HEADS,
+                latent: &query(latent),
+                shared: &query(shared),
+                scale: 0.07,
+                index: None,
+            };
+            let pasts: Vec<_> = (0..rows)
+                .map(|_| Past { entries: &entries, index_keys: &entries, positions })
+                .collect();
+            let multiply_adds = rows * positions * HEADS * (2 * latent + shared);
+            self.measure(
+                case,
+                Work { rows, bytes: 4 * positions * (latent + shared), multiply_adds },
+                |_| {
+                    black_box(cpu.attend(&queries, &pasts));
+                },
+            );
+        }
+    }
+}
+
+/// Multiply-adds a second on all threads; NaN without AVX-512 VNNI.
+fn int8_rate() -> f64 {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx512vnni") {
+        const LOOPS: usize = 4_000_000;
+        let rates = rayon::broadcast(|_| {
+            let started = Instant::now();
+            for _ in 0..LOOPS {
+                // SAFETY: the CPU has the instruction, and the ABI lets a call change these registers.
+                unsafe {
+                    std::arch::asm!(
+                        ".irp r,2,3,4,5,6,7,8,9,10,11",
+                        "vpdpbusd zmm\\r, zmm0, zmm1",
+                        ".endr",
+                        clobber_abi("C")
+                    );
+                }
+            }
+            (LOOPS * 10 * 64) as f64 / started.elapsed().as_secs_f64()
+        });
+        return rates.iter().sum();
+    }
+    f64::NAN
+}
+
+fn main() {
+    type Case = fn(&Bench, &str);
+    let cases: [(&str, Case); 6] = [
+        ("trunk int8", |bench, case| bench.trunk(case, Precision::Int8)),
+        ("experts int8", |bench, case| bench.experts(case, Precision::Int8)),
+        ("trunk bf16", |bench, case| bench.trunk(case, Precision::Bf16)),
+        ("experts bf16", |bench, case| bench.experts(case, Precision::Bf16)),
+        ("kda", Bench::kda),
+        ("mla", Bench::mla),
+    ];
+    let words: Vec<String> =
+        std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    // The scalar set comes first, and is a definition rather than a contender.
+    for kernels in Kernels::available().into_iter().skip(1).rev() {
+        let mut memory = Pages::for_weights(WORKING_SET_BYTES).unwrap();
+        memory.touch();
+        let bench =
+            Bench { cpu: Cpu::new(kernels, threads).unwrap(), words: words.clone(), memory };
+        cases
+            .iter()
+            .filter(|(case, _)| bench.wants(case))
+            .for_each(|(case, run)| run(&bench, case));
+    }
+}
