@@ -96,6 +96,8 @@ impl Run<'_> {
         self.phase = "load";
         let loading = Progress::new(format!("[load] {} trunk", flags.model.spine.name()));
         let mut engine = opened.load(&request, move |done| loading.set(done))?;
+        let reserving = Progress::new("[load] memory for the expert cache".into());
+        engine.reserve_for(&request, move |done| reserving.set(done))?;
         let (load_time, config) = (self.started.elapsed(), engine.config().clone());
         if flags.stats {
             let setup: String = engine

@@ -114,9 +114,7 @@ impl Opened {
             Model::load(&cpu, config, options.spine, &loader)
         })?;
         let experts = Experts::new(Arc::clone(&checkpoint), reader);
-        let mut engine = Engine { checkpoint, vocabulary, cpu, model, experts, plan, options };
-        engine.reserve_for(first)?;
-        Ok(engine)
+        Ok(Engine { checkpoint, vocabulary, cpu, model, experts, plan, options })
     }
 }
 
@@ -153,14 +151,15 @@ impl Engine {
         ]
     }
 
-    /// Takes from the system as much of the cache as `request` can fill.
-    fn reserve_for(&mut self, request: &Request) -> Result<()> {
+    /// Takes from the system as much of the cache as `request` can fill, which it would otherwise
+    /// do bit by bit while reading. Tells `progress` the share done.
+    pub fn reserve_for(&mut self, request: &Request, progress: impl Fn(f64) + Sync) -> Result<()> {
         let (config, load) = (self.config(), request.load(0));
         let rows = request.prompt.len().saturating_add(request.max_new.unwrap_or(usize::MAX));
         let reads = config.expert_layers().len()
             * rows.saturating_mul(config.num_experts_per_token).min(config.num_experts);
         self.make_room(load, self.pass_rows(load, request.prompt.len()));
-        self.cpu.install(|| self.experts.reserve(reads))
+        self.cpu.install(|| self.experts.reserve(reads, &progress))
     }
 
     fn pass_rows(&self, load: Load, waiting: usize) -> usize {

@@ -7,6 +7,7 @@ mod recency;
 mod tests;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::Result;
 use rayon::prelude::*;
@@ -114,7 +115,7 @@ impl Experts {
 
     /// Makes the buffers for `reads` reads now, on all threads. Clearing fresh pages would otherwise
     /// fall to the one thread that submits reads, and hold up a fast drive.
-    pub fn reserve(&mut self, reads: usize) -> Result<()> {
+    pub fn reserve(&mut self, reads: usize, progress: &(impl Fn(f64) + Sync)) -> Result<()> {
         let (count, bytes) = (
             reads.min(self.slots + self.reads_at_once).saturating_sub(self.buffers),
             self.layout.buffer_bytes(),
@@ -122,7 +123,11 @@ impl Experts {
         // All are mapped first, so that huge pages can span neighbours.
         let mut buffers =
             (0..count).map(|_| Pages::for_weights(bytes)).collect::<Result<Vec<_>>>()?;
-        buffers.par_iter_mut().for_each(Pages::touch);
+        let done = AtomicUsize::new(0);
+        buffers.par_iter_mut().for_each(|buffer| {
+            buffer.touch();
+            progress((done.fetch_add(1, Ordering::Relaxed) + 1) as f64 / count as f64);
+        });
         self.buffers += count;
         self.spare.append(&mut buffers);
         Ok(())

@@ -18,12 +18,15 @@ pub struct Int8Block {
 }
 
 impl Int8Block {
-    /// The cache lines to ask for during `block`. Every fourth is enough to keep the CPU's own
-    /// prefetcher ahead; asking for all of them is slower.
+    /// The cache lines to ask for during `block`. They fetch the next stretch of 32 blocks as two
+    /// streams, which memory serves a tenth faster than one.
     #[inline(always)]
-    pub fn lines_ahead(panel: &[Self], block: usize) -> [*const u8; 5] {
-        let ahead = panel.as_ptr().wrapping_add(block + 8).cast::<u8>();
-        [0, 256, 512, 768, 1024].map(|offset| ahead.wrapping_add(offset))
+    pub fn lines_ahead(panel: &[Self], block: usize) -> impl Iterator<Item = *const u8> {
+        const STRETCH: usize = 32;
+        let next = panel.as_ptr().wrapping_add((block / STRETCH + 1) * STRETCH).cast::<u8>();
+        let front = next.wrapping_add(block % STRETCH * size_of::<Self>() / 2);
+        let back = front.wrapping_add(STRETCH / 2 * size_of::<Self>());
+        (0..18).map(move |line| [front, back][line % 2].wrapping_add(line / 2 * 64))
     }
 
     /// Fills a zeroed panel from up to 32 released rows. Returns whether all scales are finite.

@@ -37,7 +37,7 @@ impl IntegerLoops for Avx2 {
 #[target_feature(enable = "avx2,fma,f16c")]
 fn int8(set: Avx2, panel: &[Int8Block], x: Terms, sums: &mut [Sums]) {
     for (block, Int8Block { integers, scales }) in panel.iter().enumerate() {
-        Int8Block::lines_ahead(panel, block).into_iter().for_each(|line| set.prefetch(line));
+        Int8Block::lines_ahead(panel, block).for_each(|line| set.prefetch(line));
         let terms = x.of_block(block);
         for first in (0..PANEL).step_by(8) {
             let scales = _mm256_cvtph_ps(pod_read_unaligned(cast_slice(&scales[first..][..8])));

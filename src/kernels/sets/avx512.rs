@@ -46,7 +46,7 @@ struct Weights {
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
 fn int8<const ONE_ROW: bool>(set: Avx512, panel: &[Int8Block], x: Terms, sums: &mut [Sums]) {
     product::<ONE_ROW>(x, sums, |block| {
-        Int8Block::lines_ahead(panel, block).into_iter().for_each(|line| set.prefetch(line));
+        Int8Block::lines_ahead(panel, block).for_each(|line| set.prefetch(line));
         let Int8Block { integers, scales } = &panel[block];
         let mut weights =
             Weights { integers: bytemuck::Zeroable::zeroed(), scales: cast([0.0f32; 32]) };
@@ -134,7 +134,7 @@ fn product<const ONE_ROW: bool>(
         }
         let mut add = |term: &Term, dots| {
             // A bounds check would be a branch, and the compiler would break the tile up around it.
-let sums = &mut sums[(term.row as usize).min(last_row)].0;
+            let sums = &mut sums[(term.row as usize).min(last_row)].0;
             *sums = cast(add_scaled(cast(*sums), dots, &weights, term));
         };
         let (tiles, rest) = terms.as_chunks::<4>();
