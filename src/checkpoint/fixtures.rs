@@ -1,1 +1,88 @@
+//! Made-up checkpoints for tests.
 
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::synth::{Preset, Synth};
+use super::{Config, Place, read_json};
+
+pub fn test_data(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name)
+}
+
+/// The `config.json` of `tiny`, `sparse`, `chat` or `slice`.
+pub fn document(name: &str) -> Value {
+    match name {
+        "tiny" => Preset::Tiny.document(),
+        "slice" => Preset::Slice.document(),
+        _ => read_json(&test_data(&format!("model/{name}.config.json"))).unwrap(),
+    }
+}
+
+pub fn golden(name: &str) -> Value {
+    read_json(&test_data(&format!("model/{name}.golden.json"))).unwrap()
+}
+
+/// `document` with the values of `changes` put into its `text_config`.
+pub fn changed(mut document: Value, changes: Value) -> Value {
+    fn merge(into: &mut Value, from: Value) {
+        match from {
+            Value::Object(fields) => {
+                fields.into_iter().for_each(|(key, value)| merge(&mut into[key], value))
+            }
+            value => *into = value,
+        }
+    }
+    merge(&mut document["text_config"], changes);
+    document
+}
+
+/// Every part of K3.1 in a model small enough for an emulator, with odd sizes where they may be.
+pub fn miniature() -> Value {
+    let changes = json!({
+        "num_hidden_layers": 3, "attn_res_block_size": 2, "hidden_size": 96, "vocab_size": 515,
+        "intermediate_size": 64, "moe_intermediate_size": 32, "routed_expert_hidden_size": 32,
+        "num_experts": 11, "num_experts_per_token": 3,
+        "num_attention_heads": 3, "num_key_value_heads": 3, "q_lora_rank": 32, "kv_lora_rank": 32,
+        "qk_nope_head_dim": 32, "qk_rope_head_dim": 7, "v_head_dim": 32,
+        "linear_attn_config": { "kda_layers": [1, 3], "full_attn_layers": [2], "num_heads": 3, "head_dim": 32 },
+        "dsa_config": { "dsa_layers": [2], "index_topk": 133, "index_num_heads": 5, "index_head_dim": 9 },
+    });
+    changed(document("sparse"), changes)
+}
+
+/// K3's real shape: `slice` has its widths, and this adds its depth, experts and vocabulary.
+pub fn release_document() -> Value {
+    let (mla, kda): (Vec<_>, Vec<_>) = (1..=93).partition(|layer| layer % 4 == 0 || *layer == 93);
+    let changes = json!({
+        "num_hidden_layers": 93, "num_experts": 896, "vocab_size": 163_840,
+        "linear_attn_config": { "full_attn_layers": mla, "kda_layers": kda },
+    });
+    changed(document("slice"), changes)
+}
+
+pub fn release_config() -> Config {
+    Config::from_document(&release_document(), Path::new("release")).unwrap()
+}
+
+pub fn write(document: Value, seed: u64) -> TempDir {
+    let directory = tempfile::tempdir().unwrap();
+    Synth::new(document, Path::new("test"), seed).unwrap().write(directory.path(), |_| {}).unwrap();
+    directory
+}
+
+pub fn overwrite(place: Place, offset: usize, bytes: &[u8]) {
+    let file = fs::OpenOptions::new().write(true).open(place.file.path()).unwrap();
+    file.write_all_at(bytes, place.start + offset as u64).unwrap();
+}
+
+/// Cuts a file to nothing, and returns what restores it.
+pub fn truncate(path: &Path) -> impl FnOnce() + use<> {
+    let (path, content) = (path.to_owned(), fs::read(path).unwrap());
+    fs::write(&path, []).unwrap();
+    move || fs::write(path, content).unwrap()
+}

@@ -9,7 +9,7 @@ mod shards;
 pub mod synth;
 pub mod tensors;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::fmt;
 use std::fs;

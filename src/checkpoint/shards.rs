@@ -138,6 +138,8 @@ impl Scanner<'_> {
                 check(name, entry, span, &self.expert_parts[part]).map(drop)
             } else if let Some(expected) = self.expected.get(name) {
                 self.check_trunk(entry, span, expected).map(|tensor| trunk.push((tensor, slot)))
+            } else if self.is_left_out(name) {
+                Err(undescribed(name))
             } else {
                 Ok(())
             };
@@ -148,6 +150,14 @@ impl Scanner<'_> {
         fault
             .and_then(|()| self.record(trunk, experts))
             .with_context(|| file.path().display().to_string())
+    }
+
+    /// Whether an unexpected tensor shows that the config describes less than the weights are: fewer
+    /// layers, or K3.1 without its indexer. Others, such as the vision tower's, are skipped.
+    fn is_left_out(&self, name: &str) -> bool {
+        let beyond = tensors::parse_layer(name)
+            .is_some_and(|(layer, _)| layer >= self.config.num_hidden_layers);
+        beyond || (self.config.dsa_config.is_none() && name.contains(".self_attn.indexer."))
     }
 
     /// Returns the tensor as it is stored.
@@ -183,12 +193,9 @@ impl Scanner<'_> {
             }
         }
         for (layer, expert, part, slot) in experts {
-            // Running without it would cut the model.
-            ensure!(
-                self.config.expert_layers().contains(&layer) && expert < self.config.num_experts,
-                "it holds expert {expert} of layer {layer}, which config.json does not describe.\nUse \
-                 the config.json that came with these weights."
-            );
+            let described =
+                self.config.expert_layers().contains(&layer) && expert < self.config.num_experts;
+            ensure!(described, undescribed(&format!("expert {expert} of layer {layer}")));
             let place = &mut tables.experts[layer * self.config.num_experts + expert][part];
             ensure!(
                 std::mem::replace(place, slot) == ABSENT,
@@ -216,4 +223,11 @@ fn check(name: &str, entry: &Entry, span: Span, expected: &Tensor) -> Result<()>
         expected.bytes()
     );
     Ok(())
+}
+
+/// Running without such weights would cut the model.
+fn undescribed(what: &str) -> anyhow::Error {
+    anyhow!(
+        "it holds {what}, which config.json does not describe.\nUse the config.json that came with these weights."
+    )
 }

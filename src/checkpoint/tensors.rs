@@ -77,15 +77,17 @@ pub fn prefix(layer: Option<usize>) -> String {
     layer.map_or(MODEL.into(), |layer| format!("{MODEL}layers.{layer}."))
 }
 
+/// The layer that a name belongs to, and the rest of the name.
+pub fn parse_layer(name: &str) -> Option<(usize, &str)> {
+    let (layer, rest) = name.strip_prefix(MODEL)?.strip_prefix("layers.")?.split_once('.')?;
+    Some((layer.parse().ok()?, rest))
+}
+
 /// The layer, expert and index in [`EXPERT_PARTS`] that a name stands for.
 pub fn parse_expert_name(name: &str) -> Option<(usize, usize, usize)> {
-    let (layer, rest) = name.strip_prefix(MODEL)?.strip_prefix("layers.")?.split_once('.')?;
+    let (layer, rest) = parse_layer(name)?;
     let (expert, part) = rest.strip_prefix("block_sparse_moe.experts.")?.split_once('.')?;
-    Some((
-        layer.parse().ok()?,
-        expert.parse().ok()?,
-        EXPERT_PARTS.iter().position(|known| *known == part)?,
-    ))
+    Some((layer, expert.parse().ok()?, EXPERT_PARTS.iter().position(|known| *known == part)?))
 }
 
 pub fn expert(config: &Config, layer: usize, expert: usize) -> [Tensor; 6] {

@@ -1,1 +1,232 @@
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::fs::symlink;
 
+use serde_json::json;
+
+use super::fixtures::*;
+use super::*;
+use crate::kernels::testing::{Random, shared};
+
+fn sha256_of_file(path: &Path) -> String {
+    let (mut file, mut hash, mut buffer) =
+        (File::open(path).unwrap(), Sha256::new(), vec![0; 1 << 20]);
+    while let count @ 1.. = file.read(&mut buffer).unwrap() {
+        hash.update(&buffer[..count]);
+    }
+    hex(&hash.finalize())
+}
+
+pub fn assert_golden_shards(name: &str, directory: &Path) {
+    for (shard, expected) in golden(name)["shard_sha256"].as_object().unwrap() {
+        assert_eq!(sha256_of_file(&directory.join(shard)), *expected, "{name}: {shard}");
+    }
+}
+
+fn refusal(root: &Path) -> String {
+    format!("{:#}", Checkpoint::open(root).err().expect("it must be refused"))
+}
+
+#[test]
+fn synth_reproduces_the_golden_shards() {
+    for name in ["tiny", "sparse", "chat"] {
+        assert_golden_shards(name, write(document(name), 1).path());
+    }
+}
+
+/// The release's 96 shards as sparse files: its own text headers, and two of made-up vision weights.
+fn sparse_release() -> tempfile::TempDir {
+    let (directory, config) = (tempfile::tempdir().unwrap(), release_config());
+    fs::write(directory.path().join("config.json"), release_document().to_string()).unwrap();
+    let table = fs::read_to_string(test_data("k3-shard-headers.tsv")).unwrap();
+    for (shard, line) in table.lines().skip(1).enumerate() {
+        let [name, bytes, _, header_sha256] = line.split('\t').collect::<Vec<_>>()[..] else {
+            panic!("{line}")
+        };
+        let vision = |name: &str| Tensor { name: name.into(), ..tensors::ends(&config)[0].clone() };
+        let tensors = match shard {
+            94 => vec![vision("mm_projector.proj.0.weight")],
+            95 => vec![vision("vision_tower.encoder.blocks.0.wo.weight")],
+            _ => synth::shard_tensors(&config, shard),
+        };
+        let header = synth::header(&tensors);
+        let length = (header.len() + tensors.iter().map(Tensor::bytes).sum::<usize>()) as u64;
+        if shard < 94 {
+            assert_eq!(
+                (hex(&Sha256::digest(&header[8..])).as_str(), length),
+                (header_sha256, bytes.parse().unwrap()),
+                "{name}"
+            );
+        }
+        let mut file = File::create(directory.path().join(name)).unwrap();
+        file.write_all(&header).unwrap();
+        file.set_len(length).unwrap();
+    }
+    directory
+}
+
+/// The test below runs this in a process of its own, where memory can be measured.
+#[test]
+#[ignore = "run by the_real_headers_open_in_little_memory"]
+fn open_and_print_memory() {
+    let root = std::env::var_os("RELEASE_ROOT").expect("set by the calling test");
+    let (before, started) = (crate::io::system::memory().resident_bytes, std::time::Instant::now());
+    let threads = rayon::ThreadPoolBuilder::new().num_threads(4).build().unwrap();
+    let _checkpoint = threads.install(|| Checkpoint::open(Path::new(&root))).unwrap();
+    println!(
+        "opened in {:?}, holding bytes: {}",
+        started.elapsed(),
+        crate::io::system::memory().resident_bytes - before
+    );
+}
+
+#[test]
+fn the_real_headers_open_in_little_memory() {
+    let release = sparse_release();
+    let checkpoint = Checkpoint::open(release.path()).unwrap();
+    let first = checkpoint.expert(1, 0);
+    assert_eq!((first[0].start, first[5].start - first[0].start), (1_268_562_960, 17_203_200));
+    // Experts lie in text order, so 99 is the last.
+    assert_eq!(checkpoint.expert(92, 99)[0].start + 17_547_264, 16_567_507_176);
+
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child
+        .args(["open_and_print_memory", "--ignored", "--nocapture"])
+        .env("RELEASE_ROOT", release.path());
+    let output = String::from_utf8(child.output().unwrap().stdout).unwrap();
+    let line = output.lines().find(|line| line.contains("holding bytes")).expect(&output);
+    println!("{line}");
+    // The names alone of 497,220 tensors are 45 MB.
+    assert!(line.rsplit(' ').next().unwrap().parse::<u64>().unwrap() < 20_000_000, "{line}");
+
+    fs::remove_file(release.path().join("model-00096-of-000096.safetensors")).unwrap();
+    assert!(Checkpoint::open(release.path()).is_ok(), "vision weights are not needed");
+    fs::remove_file(release.path().join("model-00050-of-000096.safetensors")).unwrap();
+    assert!(
+        refusal(release.path())
+            .contains("missing 2 of its 96 shards: model-00050-of-000096.safetensors")
+    );
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn shared_release_config_is_the_shape_that_the_tests_assume() {
+    let path = shared("k3/config.json");
+    let config = Config::from_document(&read_json(&path).unwrap(), &path).unwrap();
+    assert_eq!(
+        serde_json::to_value(config).unwrap(),
+        serde_json::to_value(release_config()).unwrap()
+    );
+}
+
+#[test]
+fn a_hub_cache_opens_by_its_repository_or_its_snapshot_with_the_same_identity() {
+    let (model, repository) = (write(miniature(), 1), tempfile::tempdir().unwrap());
+    let snapshot = repository.path().join("snapshots/abc123");
+    for directory in ["snapshots/abc123", "snapshots/older", "blobs", "refs"] {
+        fs::create_dir_all(repository.path().join(directory)).unwrap();
+    }
+    fs::write(repository.path().join("snapshots/older/config.json"), "{}").unwrap();
+    fs::write(repository.path().join("refs/main"), "abc123\n").unwrap();
+    fs::write(snapshot.join("._model-00001-of-000004.safetensors"), "left by a Mac").unwrap();
+    for (blob, entry) in fs::read_dir(&model).unwrap().map(Result::unwrap).enumerate() {
+        fs::copy(entry.path(), repository.path().join(format!("blobs/{blob}"))).unwrap();
+        symlink(format!("../../blobs/{blob}"), snapshot.join(entry.file_name())).unwrap();
+    }
+    let identity = |root: &Path| Checkpoint::open(root).unwrap().identity().unwrap();
+    for root in [repository.path(), &snapshot] {
+        assert_eq!(identity(root), identity(model.path()));
+        assert!(!Checkpoint::open(root).unwrap().welcomes_derived_files());
+    }
+    assert_ne!(identity(write(miniature(), 2).path()), identity(model.path()));
+    assert_ne!(
+        identity(write(changed(miniature(), json!({ "rms_norm_eps": 1e-6 })), 1).path()),
+        identity(model.path())
+    );
+
+    let shard = snapshot.join("model-00002-of-000004.safetensors");
+    fs::remove_file(shard.canonicalize().unwrap()).unwrap();
+    assert!(refusal(&snapshot).contains("missing 1 of its 4 shards"));
+}
+
+#[test]
+fn the_identity_of_a_model_never_changes() {
+    // Users' derived files are filed under it.
+    let identity = Checkpoint::open(write(document("tiny"), 1).path()).unwrap().identity().unwrap();
+    assert_eq!(
+        identity.to_string(),
+        "88e6ccb660bd10cebd72001ae7e0c9e07103d6aa0b979aee4d9e9c9296a048bd"
+    );
+}
+
+#[test]
+fn a_config_for_other_equations_or_impossible_sizes_is_refused_by_name() {
+    let cases = [
+        (json!({ "hidden_act": "silu" }), "hidden_act is \"silu\""),
+        (json!({ "mla_use_nope": false }), "mla_use_nope"),
+        (json!({ "num_expert_group": 8 }), "num_expert_group"),
+        (json!({ "dsa_config": { "index_rope_dim": 64 } }), "index_rope_dim"),
+        (json!({ "dsa_config": { "index_topk_freq": 4 } }), "index_topk_freq"),
+        (json!({ "dsa_config": { "index_k_norm_type": "rmsnorm" } }), "index_k_norm_type"),
+        (json!({ "dsa_config": { "dsa_layers": [1] } }), "dsa_layers"),
+        (json!({ "dsa_config": null }), "needs a dsa_config"),
+        (json!({ "hidden_size": 250 }), "hidden_size is 250"),
+        (json!({ "hidden_size": "wide" }), "\"hidden_size\" in text_config"),
+        (json!({ "hidden_size": 1u64 << 62 }), "hidden_size"),
+        (json!({ "attn_res_block_size": 0 }), "attn_res_block_size is 0"),
+        (json!({ "num_experts_per_token": 49 }), "num_experts_per_token is 49"),
+        (json!({ "num_hidden_layers": 8 }), "each of the layers 1 to 8 once"),
+        (json!({ "rms_norm_eps": -1.0 }), "rms_norm_eps"),
+    ];
+    for (changes, expected) in cases {
+        let error =
+            Config::from_document(&changed(document("sparse"), changes), Path::new("c.json"))
+                .unwrap_err();
+        assert!(error.to_string().contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn a_config_that_would_leave_weights_unused_is_refused() {
+    let model = write(miniature(), 1);
+    let fewer_layers =
+        json!({ "num_hidden_layers": 2, "linear_attn_config": { "kda_layers": [1] } });
+    let mut no_indexer = changed(miniature(), json!({ "dsa_config": null }));
+    no_indexer["architectures"][0] = "KimiK3ForConditionalGeneration".into();
+    for document in [changed(miniature(), fewer_layers), no_indexer] {
+        fs::write(model.path().join("config.json"), document.to_string()).unwrap();
+        assert!(
+            refusal(model.path()).contains("which config.json does not describe"),
+            "{}",
+            refusal(model.path())
+        );
+    }
+}
+
+#[test]
+fn no_damaged_header_byte_causes_a_panic_or_moves_a_tensor() {
+    let model = write(miniature(), 1);
+    let path = model.path().join("model-00002-of-000004.safetensors");
+    let starts = |checkpoint: Checkpoint| -> Vec<u64> {
+        let trunk = tensors::layer(&checkpoint.config, 1)
+            .into_iter()
+            .map(|tensor| checkpoint.tensor(&tensor.name).1);
+        trunk
+            .chain((0..11).flat_map(|expert| checkpoint.expert(1, expert)))
+            .map(|place| place.start)
+            .collect()
+    };
+    let (clean, expected) =
+        (fs::read(&path).unwrap(), starts(Checkpoint::open(model.path()).unwrap()));
+    let (mut random, mut refused) = (Random::new(3), 0);
+    for _ in 0..300 {
+        let mut damaged = clean.clone();
+        damaged[random.below(*expected.iter().min().unwrap() as usize)] ^= 1 << random.below(8);
+        fs::write(&path, damaged).unwrap();
+        match Checkpoint::open(model.path()) {
+            Ok(checkpoint) => assert_eq!(starts(checkpoint), expected),
+            Err(_) => refused += 1,
+        }
+    }
+    assert!(refused > 290, "{refused}");
+}

@@ -73,9 +73,9 @@ impl MemoryPlan {
             Some(ceiling) if ceiling <= usable_bytes => ("--memory allows", "Raise --memory"),
             _ => ("this machine can spare", "Close other programs or add memory"),
         };
-        // Rounded up, so that the figure shown is enough.
-        let needed =
-            needed.next_multiple_of(10usize.pow(needed.ilog10() / 3 * 3 - 1).max(1_000_000));
+        // Rounded up, with slack for a start that differs a little, so that the figure is enough.
+        let step = 10usize.pow(needed.ilog10() / 3 * 3 - 1).max(1_000_000);
+        let needed = (needed + THREAD_BYTES).next_multiple_of(step);
         bail!(
             "too little memory: this model needs at least {} ({} for its {} trunk, {} for {} \
              positions, and buffers), and {cause} {}.\n{remedy}{}.",

@@ -1,6 +1,9 @@
-//! Seeded operands for tests and benchmarks.
+//! Seeded operands and reference data, for tests and benchmarks.
+
+use std::path::{Path, PathBuf};
 
 use half::bf16;
+use proptest::test_runner::{Config as ProptestConfig, RngSeed};
 
 use super::{Kernels, Matrix, Precision};
 
@@ -47,4 +50,34 @@ pub fn packed(kernels: Kernels, precision: Precision, weights: &[f32], columns: 
 pub fn bits(values: &[f32]) -> Vec<u32> {
     // NaNs may differ in payload; any of them ends a run.
     values.iter().map(|value| if value.is_nan() { u32::MAX } else { value.to_bits() }).collect()
+}
+
+/// Property tests draw the same cases on every run.
+pub fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}
+
+/// A file of the reference material, which lies beside the checkout and is not part of it.
+pub fn shared(path: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared").join(path);
+    assert!(path.exists(), "this test needs {}", path.display());
+    path
+}
+
+/// The values of one tensor in a safetensors file.
+pub fn read_tensor<T: bytemuck::Pod>(path: &Path, name: &str) -> Vec<T> {
+    let file = std::fs::read(path).unwrap();
+    let tensors = safetensors::SafeTensors::deserialize(&file).unwrap();
+    tensors
+        .tensor(name)
+        .unwrap()
+        .data()
+        .chunks(size_of::<T>())
+        .map(bytemuck::pod_read_unaligned)
+        .collect()
 }

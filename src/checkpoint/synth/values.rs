@@ -26,7 +26,7 @@ impl Values {
         let kind = if tensor.name.ends_with("weight_packed") {
             Kind::Codes
         } else if tensor.name.ends_with("weight_scale") {
-            Kind::Scales { lowest: (125 - ((32 * tensor.shape[1]).ilog2() + 1) / 2) as u8 }
+            Kind::Scales { lowest: (125 - (32 * tensor.shape[1]).ilog2().div_ceil(2)) as u8 }
         } else {
             let (gain, offset) = gain_and_offset(tensor);
             Kind::Floats { dtype: tensor.dtype, gain, offset }

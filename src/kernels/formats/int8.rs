@@ -20,6 +20,7 @@ pub struct Int8Block {
 impl Int8Block {
     /// The cache lines to ask for during `block`. They fetch the next stretch of 32 blocks as two
     /// streams, which memory serves a tenth faster than one.
+    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub fn lines_ahead(panel: &[Self], block: usize) -> impl Iterator<Item = *const u8> {
         const STRETCH: usize = 32;
