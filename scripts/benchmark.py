@@ -176,7 +176,12 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    for path in (options.model / "config.json", options.gguf, options.llama_bench, options.millrace):
+    for path in (
+        options.model / "config.json",
+        options.gguf,
+        options.llama_bench,
+        options.millrace,
+    ):
         if not path.exists():
             parser.error(f"{path} does not exist; docs/performance.md says how to make it")
     # The first start makes the int8 trunk, which no round should pay for.
