@@ -76,8 +76,8 @@ fn mxfp4(set: Avx2, panel: Mxfp4, x: Terms, sums: &mut [Sums]) {
         scales.advance(&panel, block);
         let ((words, shift), terms) = (scales.of_block(block), x.of_block(block));
         for first in (0..PANEL).step_by(8) {
-            // SAFETY: `codes` has 32 rows of `blocks` elements; `row` is below 8 and `block` below `blocks`.
             let row = |row: usize| {
+                // SAFETY: `codes` has 32 rows of `blocks` elements; `row` is below 8 and `block` below `blocks`.
                 cast(unsafe { *codes.get_unchecked((first + row) * panel.blocks() + block) })
             };
             let mut integers = [_mm256_setzero_si256(); GROUPS];

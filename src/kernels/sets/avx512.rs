@@ -75,8 +75,8 @@ fn mxfp4<const ONE_ROW: bool>(set: Avx512, panel: Mxfp4, x: Terms, sums: &mut [S
         let mut weights =
             Weights { integers: bytemuck::Zeroable::zeroed(), scales: cast([0.0f32; 32]) };
         for half in 0..2 {
-            // SAFETY: `codes` has 32 rows of `blocks` elements; `row` is below 16 and `block` below `blocks`.
             let row = |row: usize| {
+                // SAFETY: `codes` has 32 rows of `blocks` elements; `row` is below 16 and `block` below `blocks`.
                 cast(unsafe { *codes.get_unchecked((16 * half + row) * panel.blocks() + block) })
             };
             for (word, codes) in transpose(row).into_iter().enumerate() {
