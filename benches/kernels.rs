@@ -133,7 +133,7 @@ impl Bench {
             let index = index % (stored.len() / matrix.len());
             let (codes, scales) =
                 stored[index * matrix.len()..][..matrix.len()].split_at(weights / 2);
-            Mxfp4::new(codes, scales, columns)
+            Mxfp4Runs::new(vec![codes], scales, columns)
         };
         for rows in [1, 2, 9, 36, 128] {
             let (z, mut outputs) =

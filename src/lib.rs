@@ -5,10 +5,12 @@
 #[cfg(not(all(target_endian = "little", any(target_os = "linux", target_os = "macos"))))]
 compile_error!("millrace runs on little-endian Linux and macOS");
 
+mod bench;
 mod checkpoint;
 mod cli;
 mod engine;
 mod experts;
+mod install;
 mod io;
 mod kernels;
 mod model;

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::ExpertId;
 use crate::kernels::BLOCK;
 
 const K3: &str = "KimiK3ForConditionalGeneration";
@@ -203,6 +204,24 @@ impl Config {
 
     pub fn expert_layers(&self) -> std::ops::Range<usize> {
         self.first_k_dense_replace.min(self.num_hidden_layers)..self.num_hidden_layers
+    }
+
+    pub fn expert_count(&self) -> usize {
+        self.expert_layers().len() * self.num_experts
+    }
+
+    pub fn has_expert(&self, id: ExpertId) -> bool {
+        self.expert_layers().contains(&id.layer) && id.number < self.num_experts
+    }
+
+    /// An expert's place in tables over all of them: by layer, then by number.
+    pub fn expert_index(&self, id: ExpertId) -> usize {
+        (id.layer - self.first_k_dense_replace) * self.num_experts + id.number
+    }
+
+    pub fn expert_at(&self, index: usize) -> ExpertId {
+        let layer = self.first_k_dense_replace + index / self.num_experts;
+        ExpertId { layer, number: index % self.num_experts }
     }
 }
 

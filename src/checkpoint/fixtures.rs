@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::synth::{Preset, Synth};
-use super::{Config, Place, read_json};
+use super::synth::{Layout, Preset, Synth};
+use super::{Checkpoint, Config, ExpertDirectory, ExpertId, Pieces, Place, read_json};
+use crate::io::Pulse;
 
 pub fn test_data(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name)
@@ -55,14 +56,9 @@ pub fn miniature() -> Value {
     changed(document("sparse"), changes)
 }
 
-/// K3's real shape: `slice` has its widths, and this adds its depth, experts and vocabulary.
+/// K3's real shape.
 pub fn release_document() -> Value {
-    let (mla, kda): (Vec<_>, Vec<_>) = (1..=93).partition(|layer| layer % 4 == 0 || *layer == 93);
-    let changes = json!({
-        "num_hidden_layers": 93, "num_experts": 896, "vocab_size": 163_840,
-        "linear_attn_config": { "full_attn_layers": mla, "kda_layers": kda },
-    });
-    changed(document("slice"), changes)
+    Preset::Full.document()
 }
 
 pub fn release_config() -> Config {
@@ -70,13 +66,34 @@ pub fn release_config() -> Config {
 }
 
 pub fn write(document: Value, seed: u64) -> TempDir {
+    write_as(Layout::Shards, document, seed)
+}
+
+pub fn write_as(layout: Layout, document: Value, seed: u64) -> TempDir {
     let directory = tempfile::tempdir().unwrap();
-    Synth::new(document, Path::new("test"), seed).unwrap().write(directory.path(), |_| {}).unwrap();
+    Synth::new(document, Path::new("test"), seed, layout)
+        .unwrap()
+        .write(directory.path(), |_| {})
+        .unwrap();
     directory
 }
 
-pub fn overwrite(place: Place, offset: usize, bytes: &[u8]) {
-    let file = fs::OpenOptions::new().write(true).open(place.file.path()).unwrap();
+pub fn open(root: &Path) -> Checkpoint {
+    Checkpoint::open(root, &[]).unwrap()
+}
+
+/// Where the six tensors of one of the model's own experts start.
+pub fn expert_places(checkpoint: &Checkpoint, layer: usize, number: usize) -> Vec<Place> {
+    let directory =
+        ExpertDirectory::scan(checkpoint, &checkpoint.expert_directory(), &Pulse::default())
+            .unwrap();
+    let (id, pieces) = (ExpertId { layer, number }, Pieces::new(&checkpoint.config));
+    let firsts = pieces.list.iter().filter(|piece| piece.offset == 0);
+    firsts.map(|piece| directory.place(id, checkpoint.config.expert_index(id), piece)).collect()
+}
+
+pub fn overwrite(place: &Place, offset: usize, bytes: &[u8]) {
+    let file = fs::OpenOptions::new().write(true).open(&place.path).unwrap();
     file.write_all_at(bytes, place.start + offset as u64).unwrap();
 }
 

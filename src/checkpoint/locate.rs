@@ -6,14 +6,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::deltafin::META;
+
 pub const CONFIG: &str = "config.json";
 
 /// The directory with the model's files: `root`, or if that is a repository in a Hub cache, its
 /// current snapshot.
 pub fn model_directory(root: &Path) -> Result<PathBuf> {
     const REMEDY: &str = "Set --model-root to the directory that holds config.json and the \
-                          .safetensors shards, or try --demo.";
-    if root.join(CONFIG).exists() {
+                          .safetensors shards, or deltafin's k3-meta; or try --demo.";
+    if root.join(CONFIG).exists() || root.join(META).join(CONFIG).exists() {
         return Ok(root.to_owned());
     }
     ensure!(root.is_dir(), "there is no directory {}.\n{REMEDY}", root.display());
@@ -72,10 +74,5 @@ pub fn list_shards(directory: &Path) -> Result<ShardList> {
     // `exists` follows links, so a link to an unfinished download counts as missing.
     let (present, missing): (Vec<_>, Vec<_>) =
         expected.into_iter().partition(|name| directory.join(name).exists());
-    ensure!(
-        !present.is_empty(),
-        "{} has a {CONFIG} but no model-*.safetensors shards.\nDownload the weights into it.",
-        directory.display()
-    );
     Ok(ShardList { present: present.iter().map(|name| directory.join(name)).collect(), missing })
 }

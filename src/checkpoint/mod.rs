@@ -1,16 +1,20 @@
 //! A model's files: its config and where every tensor lies. Nothing here changes them.
 
 mod config;
+pub mod deltafin;
+mod expert_directory;
 #[cfg(test)]
 pub mod fixtures;
 mod header;
 mod locate;
+mod pieces;
 mod shards;
 pub mod synth;
 pub mod tensors;
 #[cfg(test)]
 pub mod tests;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -24,24 +28,38 @@ use sha2::{Digest, Sha256};
 use crate::io::DirectFile;
 use crate::kernels::bf16_to_f32;
 pub use config::{Config, IndexerConfig};
+pub use expert_directory::ExpertDirectory;
+pub use pieces::{ExpertId, Piece, Pieces};
 use shards::Shards;
 use tensors::{Dtype, Tensor};
 
-/// Where a tensor starts.
-#[derive(Clone, Copy)]
-pub struct Place<'a> {
-    pub file: &'a Arc<DirectFile>,
+/// Each tensor as it is stored, by name.
+type TrunkTable = HashMap<String, (Tensor, Place)>;
+
+/// Where a tensor, or a part of one, starts.
+#[derive(Clone)]
+pub struct Place {
+    pub path: Arc<Path>,
     pub start: u64,
 }
 
-impl Place<'_> {
+impl Place {
+    pub fn after(&self, bytes: usize) -> Self {
+        Self { path: Arc::clone(&self.path), start: self.start + bytes as u64 }
+    }
+
+    /// For small reads.
+    pub fn read(&self, bytes: usize) -> Result<Vec<u8>> {
+        DirectFile::open(&self.path)?.read_vec(self.start, bytes)
+    }
+
+    fn sample(&self, tensor: &Tensor) -> Result<Vec<u8>> {
+        self.read(tensor.bytes().min(4096))
+    }
+
     /// The error for a tensor whose values cannot be right.
     pub fn damaged(&self, name: &str, cause: &str) -> anyhow::Error {
-        anyhow!(
-            "{} is damaged: {name} {cause}.\n{}",
-            self.file.path().display(),
-            header::FETCH_AGAIN
-        )
+        anyhow!("{} is damaged: {name} {cause}.\n{}", self.path.display(), header::FETCH_AGAIN)
     }
 }
 
@@ -59,24 +77,49 @@ pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// The config and the trunk. Experts may lie in many directories: see [`ExpertDirectory`].
 pub struct Checkpoint {
     pub config: Config,
     directory: PathBuf,
-    shards: Shards,
+    trunk: TrunkTable,
+    /// Those in `directory`; none in deltafin's layout.
+    shards: Option<Arc<Shards>>,
 }
 
 impl Checkpoint {
-    /// Reads the config and the shards' headers, and checks that they agree.
-    pub fn open(root: &Path) -> Result<Self> {
+    /// Reads the config and finds the trunk, and checks that they agree. Shards that `root` lacks
+    /// may be in `further` directories.
+    pub fn open(root: &Path, further: &[PathBuf]) -> Result<Self> {
         let directory = locate::model_directory(root)?;
-        let path = directory.join(locate::CONFIG);
+        let meta = meta_directory(&directory);
+        let path = meta.join(locate::CONFIG);
         let config = Config::from_document(&read_json(&path)?, &path)?;
-        let shards = Shards::open(&directory, &config)?;
-        Ok(Self { config, directory, shards })
+        let (trunk, shards) = if meta == directory {
+            let further: Vec<_> =
+                further.iter().map(|given| ExpertDirectory::resolve(given)).collect();
+            let (trunk, shards) = shards::open_trunk(&directory, &further, &config)?;
+            (trunk, Some(Arc::new(shards)))
+        } else {
+            (deltafin::open_trunk(&directory, &config)?, None)
+        };
+        Ok(Self { config, directory, trunk, shards })
     }
 
     pub fn directory(&self) -> &Path {
         &self.directory
+    }
+
+    /// Where the config and the tokenizer's files are.
+    pub fn meta_directory(&self) -> PathBuf {
+        meta_directory(&self.directory)
+    }
+
+    /// Where the model's own experts are.
+    pub fn expert_directory(&self) -> PathBuf {
+        match self.shards {
+            Some(_) => self.directory.clone(),
+            None => self.directory.join(deltafin::EXPERTS),
+        }
     }
 
     /// Whether our own files may sit beside the model.
@@ -85,13 +128,8 @@ impl Checkpoint {
     }
 
     /// `name` is one of [`tensors::trunk`].
-    pub fn tensor(&self, name: &str) -> (&Tensor, Place<'_>) {
-        self.shards.tensor(name)
-    }
-
-    /// In the order of [`tensors::EXPERT_PARTS`].
-    pub fn expert(&self, layer: usize, expert: usize) -> [Place<'_>; 6] {
-        self.shards.expert(layer, expert)
+    pub fn tensor(&self, name: &str) -> &(Tensor, Place) {
+        &self.trunk[name]
     }
 
     /// Some elements of a float tensor, widened, and checked to be finite.
@@ -99,9 +137,7 @@ impl Checkpoint {
         let (tensor, place) = self.tensor(name);
         assert!(elements.end <= tensor.elements());
         let width = tensor.dtype.bytes();
-        let bytes = place
-            .file
-            .read_vec(place.start + (elements.start * width) as u64, elements.len() * width)?;
+        let bytes = place.after(elements.start * width).read(elements.len() * width)?;
         let values: Vec<f32> = match tensor.dtype {
             Dtype::F32 => bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
             _ => bytes.as_chunks().0.iter().copied().map(bf16_to_f32).collect(),
@@ -113,29 +149,33 @@ impl Checkpoint {
         Ok(values)
     }
 
-    /// SHA-256 of the config's values, then of the first 4 KiB of the embedding and of each layer's
-    /// attention output matrix, then of the head's.
-    pub fn identity(&self) -> Result<Identity> {
+    /// The embedding, each layer's attention output matrix, and the head.
+    fn sampled_names(&self) -> Vec<String> {
         let layers = (0..self.config.num_hidden_layers)
             .map(|layer| tensors::prefix(Some(layer)) + "self_attn.o_proj.weight");
-        let names: Vec<String> = [tensors::EMBEDDING.into()]
+        [tensors::EMBEDDING.into()]
             .into_iter()
             .chain(layers)
             .chain([tensors::HEAD.into()])
-            .collect();
+            .collect()
+    }
+
+    /// SHA-256 of the config's values, then of the first 4 KiB of each sampled tensor.
+    pub fn identity(&self) -> Result<Identity> {
         let sample = |name: &String| {
             let (tensor, place) = self.tensor(name);
-            place.file.read_vec(place.start, tensor.bytes().min(4096))
+            place.sample(tensor)
         };
+        let samples = self.sampled_names().par_iter().map(sample).collect::<Result<Vec<_>>>()?;
         let mut hash = Sha256::new_with_prefix(serde_json::to_vec(&self.config)?);
-        names
-            .par_iter()
-            .map(sample)
-            .collect::<Result<Vec<_>>>()?
-            .iter()
-            .for_each(|sample| hash.update(sample));
+        samples.iter().for_each(|sample| hash.update(sample));
         Ok(Identity(hash.finalize().into()))
     }
+}
+
+fn meta_directory(directory: &Path) -> PathBuf {
+    let meta = directory.join(deltafin::META);
+    if meta.join(locate::CONFIG).exists() { meta } else { directory.to_owned() }
 }
 
 /// Reads one of a model's small JSON files, however an editor saved it.

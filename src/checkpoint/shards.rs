@@ -1,16 +1,16 @@
-//! Where each tensor lies in Moonshot's shards, checked against the config.
+//! Where each tensor lies in a directory of Moonshot's shards, checked against the config.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rayon::prelude::*;
 
 use super::header::{Entry, FETCH_AGAIN, Span, visit_entries};
-use super::locate::{ShardList, list_shards};
-use super::tensors::{self, Dtype, Tensor};
-use super::{Config, Place};
+use super::locate::{CONFIG, ShardList, list_shards};
+use super::tensors::{self, Tensor, undescribed};
+use super::{Config, ExpertId, Place, TrunkTable};
 use crate::io::DirectFile;
 
 /// A [`Place`] in twelve bytes; there are six for each of 82,432 experts.
@@ -23,101 +23,101 @@ struct Slot {
 
 const ABSENT: Slot = Slot { start: 0, shard: u32::MAX };
 
+/// Any subset of a checkpoint's shards.
 pub struct Shards {
-    files: Vec<Arc<DirectFile>>,
-    tables: Tables,
-    experts_per_layer: usize,
-}
-
-struct Tables {
-    trunk: HashMap<String, (Tensor, Slot)>,
-    /// By layer, then expert.
+    directory: PathBuf,
+    paths: Vec<Arc<Path>>,
+    missing: Vec<String>,
+    /// Why some shards could not be read. Another directory may make up for them.
+    pub faults: Vec<String>,
+    pub trunk: TrunkTable,
+    /// By [`Config::expert_index`].
     experts: Vec<[Slot; 6]>,
 }
 
 impl Shards {
-    pub fn open(directory: &Path, config: &Config) -> Result<Self> {
+    /// `None` if the directory has none. Shards that disagree with the config are an error.
+    pub fn scan(directory: &Path, config: &Config) -> Result<Option<Self>> {
         let ShardList { present, missing } = list_shards(directory)?;
-        let open = |path: &std::path::PathBuf| {
-            let file = DirectFile::open(path).map(Arc::new);
-            file.map_err(|error| {
-                anyhow!(
-                    "cannot open {}: {error}.\nCheck its permissions, its drive and `ulimit -n`.",
-                    path.display()
-                )
-            })
+        if present.is_empty() {
+            return Ok(None);
+        }
+        let paths: Vec<Arc<Path>> = present.into_iter().map(Arc::from).collect();
+        let scanner = Scanner {
+            config,
+            expected: tensors::trunk(config).map(|tensor| (tensor.name.clone(), tensor)).collect(),
+            expert_parts: tensors::expert(config, 0, 0),
+            tables: Mutex::new((HashMap::new(), vec![[ABSENT; 6]; config.expert_count()])),
         };
-        let files = present.iter().map(open).collect::<Result<Vec<_>>>()?;
-        let expected: HashMap<_, _> =
-            tensors::trunk(config).map(|tensor| (tensor.name.clone(), tensor)).collect();
-        let experts = vec![[ABSENT; 6]; config.num_hidden_layers * config.num_experts];
-        let tables = Mutex::new(Tables { trunk: HashMap::new(), experts });
-        let scanner =
-            Scanner { config, expected, expert_parts: tensors::expert(config, 0, 0), tables };
-        let scans: Vec<_> = files
+        let scans: Vec<_> = paths
             .par_iter()
             .enumerate()
-            .map(|(shard, file)| scanner.scan(shard as u32, file))
+            .map(|(shard, path)| scanner.scan(shard as u32, path))
             .collect();
-        let mut faults = scans.into_iter().filter_map(Result::err);
-        if let Some(first) = faults.next() {
-            match faults.count() {
-                0 => return Err(first),
-                more => bail!("{first:#}\nShards with a fault besides this one: {more}."),
+        let faults = scans.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
+        let (trunk, experts) = scanner.tables.into_inner().expect("no holder panics");
+        Ok(Some(Self { directory: directory.to_owned(), paths, missing, faults, trunk, experts }))
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    pub fn holds(&self, index: usize) -> bool {
+        !self.experts[index].contains(&ABSENT)
+    }
+
+    pub fn expert(&self, index: usize, part: usize) -> Place {
+        let slot = self.experts[index][part];
+        Place { path: Arc::clone(&self.paths[slot.shard as usize]), start: slot.start }
+    }
+
+    /// Why the tensor `name` is not here.
+    fn explain_absence(&self, name: &str) -> anyhow::Error {
+        let (directory, missing) = (self.directory.display(), &self.missing);
+        match &self.faults[..] {
+            [only] => anyhow!("{only}"),
+            [first, rest @ ..] => {
+                anyhow!("{first}\nShards with a fault besides this one: {}.", rest.len())
             }
+            [] if missing.is_empty() => anyhow!(
+                "no shard in {directory} has the tensor {name}, which its config.json calls for.\n\
+                 The config and the shards must come from the same release; download them again."
+            ),
+            [] => anyhow!(
+                "{directory} is missing {} of its {} shards: {}{}.\nDownload or copy the missing \
+                 files into it, or name their directory with --drive.",
+                missing.len(),
+                missing.len() + self.paths.len(),
+                missing[..missing.len().min(8)].join(", "),
+                if missing.len() > 8 { ", …" } else { "" }
+            ),
         }
-        let tables = scanner.tables.into_inner().expect("no holder panics");
-        let shards = Self { files, tables, experts_per_layer: config.num_experts };
-        shards.check_complete(directory, config, &missing)?;
-        Ok(shards)
     }
+}
 
-    /// Shards that hold only vision weights may be missing.
-    fn check_complete(&self, directory: &Path, config: &Config, missing: &[String]) -> Result<()> {
-        let mut experts = config
-            .expert_layers()
-            .flat_map(|layer| (0..config.num_experts).map(move |expert| (layer, expert)));
-        let absent = tensors::trunk(config)
-            .find(|tensor| !self.tables.trunk.contains_key(&tensor.name))
-            .or_else(|| {
-                experts.find_map(|(layer, expert)| {
-                    let part =
-                        self.expert_slots(layer, expert).iter().position(|slot| *slot == ABSENT)?;
-                    Some(tensors::expert(config, layer, expert)[part].clone())
-                })
-            });
-        let Some(Tensor { name, .. }) = absent else { return Ok(()) };
-        let directory = directory.display();
-        ensure!(
-            !missing.is_empty(),
-            "no shard in {directory} has the tensor {name}, which its config.json calls for.\nThe \
-             config and the shards must come from the same release; download them again."
-        );
-        let more = if missing.len() > 8 { ", …" } else { "" };
+/// The trunk in the shards of `directory`, and in those of `further` for what they lack. Shards that
+/// hold only vision weights may be missing.
+pub fn open_trunk(
+    directory: &Path,
+    further: &[PathBuf],
+    config: &Config,
+) -> Result<(TrunkTable, Shards)> {
+    let Some(shards) = Shards::scan(directory, config)? else {
         bail!(
-            "{directory} is missing {} of its {} shards: {}{more}.\nDownload or copy the missing files into it.",
-            missing.len(),
-            missing.len() + self.files.len(),
-            missing[..missing.len().min(8)].join(", ")
-        )
-    }
-
-    fn expert_slots(&self, layer: usize, expert: usize) -> &[Slot; 6] {
-        &self.tables.experts[layer * self.experts_per_layer + expert]
-    }
-
-    fn place(&self, slot: Slot) -> Place<'_> {
-        Place { file: &self.files[slot.shard as usize], start: slot.start }
-    }
-
-    /// `name` is one of [`tensors::trunk`].
-    pub fn tensor(&self, name: &str) -> (&Tensor, Place<'_>) {
-        let (tensor, slot) = &self.tables.trunk[name];
-        (tensor, self.place(*slot))
-    }
-
-    pub fn expert(&self, layer: usize, expert: usize) -> [Place<'_>; 6] {
-        self.expert_slots(layer, expert).map(|slot| self.place(slot))
+            "{} has a {CONFIG} but no model-*.safetensors shards.\nDownload the weights into it.",
+            directory.display()
+        );
+    };
+    let (mut trunk, mut further) = (shards.trunk.clone(), further.iter());
+    loop {
+        let Some(absent) = tensors::trunk(config).find(|tensor| !trunk.contains_key(&tensor.name))
+        else {
+            return Ok((trunk, shards));
+        };
+        let other = further.next().ok_or_else(|| shards.explain_absence(&absent.name))?;
+        let others = Shards::scan(other, config).ok().flatten().map(|other| other.trunk);
+        trunk = others.into_iter().flatten().chain(trunk).collect();
     }
 }
 
@@ -125,61 +125,43 @@ struct Scanner<'a> {
     config: &'a Config,
     expected: HashMap<String, Tensor>,
     expert_parts: [Tensor; 6],
-    tables: Mutex<Tables>,
+    tables: Mutex<(TrunkTable, Vec<[Slot; 6]>)>,
 }
 
 impl Scanner<'_> {
-    fn scan(&self, shard: u32, file: &DirectFile) -> Result<()> {
-        let (mut trunk, mut experts, mut fault) = (Vec::new(), Vec::new(), Ok(()));
-        visit_entries(file, |name, entry, span| {
-            let slot = Slot { start: span.start, shard };
-            let checked = if let Some((layer, expert, part)) = tensors::parse_expert_name(name) {
-                experts.push((layer, expert, part, slot));
-                check(name, entry, span, &self.expert_parts[part]).map(drop)
+    /// Returns what is wrong with the file, if it is damaged.
+    fn scan(&self, shard: u32, path: &Arc<Path>) -> Result<Option<String>> {
+        let (mut trunk, mut experts, mut mismatch) = (Vec::new(), Vec::new(), Ok(()));
+        let visit = |name: &str, entry: &Entry, span: Span| {
+            let checked = if let Some((layer, number, part)) = tensors::parse_expert_name(name) {
+                experts.push((ExpertId { layer, number }, part, Slot { start: span.start, shard }));
+                check(name, entry, span, &self.expert_parts[part])
             } else if let Some(expected) = self.expected.get(name) {
-                self.check_trunk(entry, span, expected).map(|tensor| trunk.push((tensor, slot)))
-            } else if self.is_left_out(name) {
+                let stored = tensors::accepted_forms(self.config, expected)
+                    .find(|form| form.shape == entry.shape && form.dtype.name() == entry.dtype)
+                    .unwrap_or_else(|| expected.clone());
+                let place = Place { path: Arc::clone(path), start: span.start };
+                check(name, entry, span, &stored).map(|()| trunk.push((stored, place)))
+            } else if tensors::is_left_out(self.config, name) {
                 Err(undescribed(name))
             } else {
                 Ok(())
             };
-            if fault.is_ok() {
-                fault = checked;
+            if mismatch.is_ok() {
+                mismatch = checked;
             }
-        })?;
-        fault
-            .and_then(|()| self.record(trunk, experts))
-            .with_context(|| file.path().display().to_string())
-    }
-
-    /// Whether an unexpected tensor shows that the config describes less than the weights are: fewer
-    /// layers, or K3.1 without its indexer. Others, such as the vision tower's, are skipped.
-    fn is_left_out(&self, name: &str) -> bool {
-        let beyond = tensors::parse_layer(name)
-            .is_some_and(|(layer, _)| layer >= self.config.num_hidden_layers);
-        beyond || (self.config.dsa_config.is_none() && name.contains(".self_attn.indexer."))
-    }
-
-    /// Returns the tensor as it is stored.
-    fn check_trunk(&self, entry: &Entry, span: Span, expected: &Tensor) -> Result<Tensor> {
-        let mut stored = expected.clone();
-        if expected.role == tensors::Role::Vector {
-            // Vectors are widened anyway, so either float type will do.
-            let float =
-                [Dtype::F32, Dtype::Bf16].into_iter().find(|dtype| dtype.name() == entry.dtype);
-            stored.dtype = float.unwrap_or(expected.dtype);
+        };
+        if let Err(damage) = DirectFile::open(path).and_then(|file| visit_entries(&file, visit)) {
+            return Ok(Some(format!("{damage:#}")));
         }
-        let heads = self.config.linear_attn_config.num_heads;
-        if expected.name.ends_with("A_log") && entry.shape == [heads] {
-            stored.shape = vec![heads];
-        }
-        check(&expected.name, entry, span, &stored).map(|()| stored)
+        let recorded = mismatch.and_then(|()| self.record(trunk, experts));
+        recorded.map(|()| None).with_context(|| path.display().to_string())
     }
 
     fn record(
         &self,
-        trunk: Vec<(Tensor, Slot)>,
-        experts: Vec<(usize, usize, usize, Slot)>,
+        trunk: Vec<(Tensor, Place)>,
+        experts: Vec<(ExpertId, usize, Slot)>,
     ) -> Result<()> {
         let twice = |what: String| {
             anyhow!(
@@ -187,20 +169,15 @@ impl Scanner<'_> {
             )
         };
         let mut tables = self.tables.lock().expect("no holder panics");
-        for (tensor, slot) in trunk {
-            if let Some((tensor, _)) = tables.trunk.insert(tensor.name.clone(), (tensor, slot)) {
+        for (tensor, place) in trunk {
+            if let Some((tensor, _)) = tables.0.insert(tensor.name.clone(), (tensor, place)) {
                 return Err(twice(tensor.name));
             }
         }
-        for (layer, expert, part, slot) in experts {
-            let described =
-                self.config.expert_layers().contains(&layer) && expert < self.config.num_experts;
-            ensure!(described, undescribed(&format!("expert {expert} of layer {layer}")));
-            let place = &mut tables.experts[layer * self.config.num_experts + expert][part];
-            ensure!(
-                std::mem::replace(place, slot) == ABSENT,
-                twice(format!("expert {expert} of layer {layer}"))
-            );
+        for (id, part, slot) in experts {
+            ensure!(self.config.has_expert(id), undescribed(&id.to_string()));
+            let known = &mut tables.1[self.config.expert_index(id)][part];
+            ensure!(std::mem::replace(known, slot) == ABSENT, twice(id.to_string()));
         }
         Ok(())
     }
@@ -223,11 +200,4 @@ fn check(name: &str, entry: &Entry, span: Span, expected: &Tensor) -> Result<()>
         expected.bytes()
     );
     Ok(())
-}
-
-/// Running without such weights would cut the model.
-fn undescribed(what: &str) -> anyhow::Error {
-    anyhow!(
-        "it holds {what}, which config.json does not describe.\nUse the config.json that came with these weights."
-    )
 }

@@ -90,6 +90,34 @@ pub fn parse_expert_name(name: &str) -> Option<(usize, usize, usize)> {
     Some((layer, expert.parse().ok()?, EXPERT_PARTS.iter().position(|known| *known == part)?))
 }
 
+/// The forms in which a trunk tensor may be stored, the released one first.
+pub fn accepted_forms(config: &Config, expected: &Tensor) -> impl Iterator<Item = Tensor> + use<> {
+    let mut forms = vec![expected.clone()];
+    if expected.name.ends_with("A_log") {
+        forms.push(Tensor { shape: vec![config.linear_attn_config.num_heads], ..expected.clone() });
+    }
+    // Vectors are widened anyway, so either float type will do.
+    if expected.role == Role::Vector {
+        let dtype = if expected.dtype == Dtype::F32 { Dtype::Bf16 } else { Dtype::F32 };
+        forms.extend(forms.clone().into_iter().map(|form| Tensor { dtype, ..form }));
+    }
+    forms.into_iter()
+}
+
+/// Whether an unexpected tensor shows that the config describes less than the weights are: fewer
+/// layers, or K3.1 without its indexer. Others, such as the vision tower's, are skipped.
+pub fn is_left_out(config: &Config, name: &str) -> bool {
+    let beyond = parse_layer(name).is_some_and(|(layer, _)| layer >= config.num_hidden_layers);
+    beyond || (config.dsa_config.is_none() && name.contains(".self_attn.indexer."))
+}
+
+/// Running without such weights would cut the model.
+pub fn undescribed(what: &str) -> anyhow::Error {
+    anyhow::anyhow!(
+        "it holds {what}, which config.json does not describe.\nUse the config.json that came with these weights."
+    )
+}
+
 pub fn expert(config: &Config, layer: usize, expert: usize) -> [Tensor; 6] {
     let (latent, inner) = (config.routed_expert_hidden_size, config.moe_intermediate_size);
     std::array::from_fn(|part| {

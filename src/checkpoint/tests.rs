@@ -24,7 +24,7 @@ pub fn assert_golden_shards(name: &str, directory: &Path) {
 }
 
 fn refusal(root: &Path) -> String {
-    format!("{:#}", Checkpoint::open(root).err().expect("it must be refused"))
+    format!("{:#}", Checkpoint::open(root, &[]).err().expect("it must be refused"))
 }
 
 #[test]
@@ -47,9 +47,9 @@ fn sparse_release() -> tempfile::TempDir {
         let tensors = match shard {
             94 => vec![vision("mm_projector.proj.0.weight")],
             95 => vec![vision("vision_tower.encoder.blocks.0.wo.weight")],
-            _ => synth::shard_tensors(&config, shard),
+            _ => synth::shards::shard_tensors(&config, shard),
         };
-        let header = synth::header(&tensors);
+        let header = synth::shards::header(&tensors);
         let length = (header.len() + tensors.iter().map(Tensor::bytes).sum::<usize>()) as u64;
         if shard < 94 {
             assert_eq!(
@@ -72,7 +72,7 @@ fn open_and_print_memory() {
     let root = std::env::var_os("RELEASE_ROOT").expect("set by the calling test");
     let (before, started) = (crate::io::system::memory().resident_bytes, std::time::Instant::now());
     let threads = rayon::ThreadPoolBuilder::new().num_threads(4).build().unwrap();
-    let _checkpoint = threads.install(|| Checkpoint::open(Path::new(&root))).unwrap();
+    let _checkpoint = threads.install(|| Checkpoint::open(Path::new(&root), &[])).unwrap();
     println!(
         "opened in {:?}, holding bytes: {}",
         started.elapsed(),
@@ -83,11 +83,11 @@ fn open_and_print_memory() {
 #[test]
 fn the_real_headers_open_in_little_memory() {
     let release = sparse_release();
-    let checkpoint = Checkpoint::open(release.path()).unwrap();
-    let first = checkpoint.expert(1, 0);
+    let checkpoint = Checkpoint::open(release.path(), &[]).unwrap();
+    let first = expert_places(&checkpoint, 1, 0);
     assert_eq!((first[0].start, first[5].start - first[0].start), (1_268_562_960, 17_203_200));
     // Experts lie in text order, so 99 is the last.
-    assert_eq!(checkpoint.expert(92, 99)[0].start + 17_547_264, 16_567_507_176);
+    assert_eq!(expert_places(&checkpoint, 92, 99)[0].start + 17_547_264, 16_567_507_176);
 
     let mut child = std::process::Command::new(std::env::current_exe().unwrap());
     child
@@ -100,7 +100,7 @@ fn the_real_headers_open_in_little_memory() {
     assert!(line.rsplit(' ').next().unwrap().parse::<u64>().unwrap() < 20_000_000, "{line}");
 
     fs::remove_file(release.path().join("model-00096-of-000096.safetensors")).unwrap();
-    assert!(Checkpoint::open(release.path()).is_ok(), "vision weights are not needed");
+    assert!(Checkpoint::open(release.path(), &[]).is_ok(), "vision weights are not needed");
     fs::remove_file(release.path().join("model-00050-of-000096.safetensors")).unwrap();
     assert!(
         refusal(release.path())
@@ -133,10 +133,10 @@ fn a_hub_cache_opens_by_its_repository_or_its_snapshot_with_the_same_identity() 
         fs::copy(entry.path(), repository.path().join(format!("blobs/{blob}"))).unwrap();
         symlink(format!("../../blobs/{blob}"), snapshot.join(entry.file_name())).unwrap();
     }
-    let identity = |root: &Path| Checkpoint::open(root).unwrap().identity().unwrap();
+    let identity = |root: &Path| Checkpoint::open(root, &[]).unwrap().identity().unwrap();
     for root in [repository.path(), &snapshot] {
         assert_eq!(identity(root), identity(model.path()));
-        assert!(!Checkpoint::open(root).unwrap().welcomes_derived_files());
+        assert!(!Checkpoint::open(root, &[]).unwrap().welcomes_derived_files());
     }
     assert_ne!(identity(write(miniature(), 2).path()), identity(model.path()));
     assert_ne!(
@@ -152,7 +152,8 @@ fn a_hub_cache_opens_by_its_repository_or_its_snapshot_with_the_same_identity() 
 #[test]
 fn the_identity_of_a_model_never_changes() {
     // Users' derived files are filed under it.
-    let identity = Checkpoint::open(write(document("tiny"), 1).path()).unwrap().identity().unwrap();
+    let identity =
+        Checkpoint::open(write(document("tiny"), 1).path(), &[]).unwrap().identity().unwrap();
     assert_eq!(
         identity.to_string(),
         "88e6ccb660bd10cebd72001ae7e0c9e07103d6aa0b979aee4d9e9c9296a048bd"
@@ -210,23 +211,64 @@ fn no_damaged_header_byte_causes_a_panic_or_moves_a_tensor() {
     let starts = |checkpoint: Checkpoint| -> Vec<u64> {
         let trunk = tensors::layer(&checkpoint.config, 1)
             .into_iter()
-            .map(|tensor| checkpoint.tensor(&tensor.name).1);
+            .map(|tensor| checkpoint.tensor(&tensor.name).1.clone());
         trunk
-            .chain((0..11).flat_map(|expert| checkpoint.expert(1, expert)))
+            .chain((0..11).flat_map(|expert| expert_places(&checkpoint, 1, expert)))
             .map(|place| place.start)
             .collect()
     };
     let (clean, expected) =
-        (fs::read(&path).unwrap(), starts(Checkpoint::open(model.path()).unwrap()));
+        (fs::read(&path).unwrap(), starts(Checkpoint::open(model.path(), &[]).unwrap()));
+    let has_all_experts = |checkpoint: &Checkpoint| {
+        (0..22).all(|index| checkpoint.shards.as_ref().unwrap().holds(index))
+    };
     let (mut random, mut refused) = (Random::new(3), 0);
     for _ in 0..300 {
         let mut damaged = clean.clone();
         damaged[random.below(*expected.iter().min().unwrap() as usize)] ^= 1 << random.below(8);
         fs::write(&path, damaged).unwrap();
-        match Checkpoint::open(model.path()) {
-            Ok(checkpoint) => assert_eq!(starts(checkpoint), expected),
-            Err(_) => refused += 1,
+        match Checkpoint::open(model.path(), &[]) {
+            Ok(checkpoint) if has_all_experts(&checkpoint) => {
+                assert_eq!(starts(checkpoint), expected)
+            }
+            _ => refused += 1,
         }
     }
     assert!(refused > 290, "{refused}");
+}
+
+#[test]
+fn deltafins_layout_is_the_same_model_and_its_faults_are_named() {
+    let model = write_as(synth::Layout::Deltafin, miniature(), 1);
+    let (files, shards) = (open(model.path()), write(miniature(), 1));
+    assert_eq!(files.identity().unwrap(), open(shards.path()).identity().unwrap());
+    let expert = fs::read(model.path().join("k3-experts/L2-E10.bin")).unwrap();
+    assert_eq!(expert, expert_places(&open(shards.path()), 2, 10)[0].read(expert.len()).unwrap());
+
+    let resident = model.path().join(deltafin::RESIDENT);
+    for stray in ["vision_tower.patch.weight", "._left_by_a_mac", "half.part"] {
+        fs::write(resident.join(stray), "x").unwrap();
+    }
+    open(model.path());
+    fs::write(resident.join(tensors::HEAD), "short").unwrap();
+    assert!(refusal(model.path()).contains("lm_head.weight has 5 bytes and not 98880"));
+    fs::remove_file(resident.join(tensors::EMBEDDING)).unwrap();
+    assert!(
+        refusal(model.path())
+            .contains("embed_tokens.weight is missing. Missing or of the wrong size in all: 2 of")
+    );
+    fs::write(resident.join("language_model.model.layers.3.mlp_res_norm.weight"), "x").unwrap();
+    assert!(refusal(model.path()).contains("which config.json does not describe"));
+}
+
+#[test]
+fn the_full_preset_links_matrices_and_experts_but_no_router() {
+    let synth =
+        synth::Synth::new(release_document(), Path::new("full"), 1, synth::Layout::Deltafin)
+            .unwrap()
+            .linked();
+    assert_eq!(synth.bytes() / 1_000_000_000, 19);
+    let routers =
+        synth.trunk_groups().into_iter().filter(|group| group[0].name.ends_with("moe.gate.weight"));
+    assert_eq!(routers.count(), 92);
 }

@@ -1,7 +1,9 @@
 //! The command line: flags in, terminal output out.
 
 mod events;
+mod interrupt;
 mod model_flags;
+mod place;
 mod report;
 mod run;
 mod size;
@@ -28,6 +30,8 @@ struct Cli {
 enum Command {
     /// Continue a prompt
     Run(run::Flags),
+    /// Copy experts to further drives, so that all of them read together
+    Place(place::Flags),
     /// Write a checkpoint with made-up weights, for tests and benchmarks
     Synth(synth::Flags),
 }
@@ -39,8 +43,10 @@ pub fn main() -> ExitCode {
     // A file-size limit should fail the write, which is handled, and not end the process.
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    crate::io::system::allow_open_files();
     let outcome = match cli.command.unwrap_or(Command::Run(cli.run)) {
         Command::Run(flags) => run::run(&flags),
+        Command::Place(flags) => place::run(&flags),
         Command::Synth(flags) => synth::run(&flags),
     };
     outcome.unwrap_or_else(|error| {

@@ -8,23 +8,68 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use tempfile::TempDir;
 
-use super::size::parse_size;
-use crate::checkpoint::synth::{Preset, Synth};
-use crate::engine::{Opened, Options};
-use crate::io::{ReaderKind, system};
+use super::size::{parse_directory_rate, parse_size};
+use super::terminal::say;
+use crate::checkpoint::synth::{Layout, Preset, Synth};
+use crate::engine::{Opened, Options, Planned};
+use crate::install::Locations;
+use crate::io::Paces;
+use crate::io::reader::ReaderKind;
+use crate::io::system::{self, show_bytes};
 use crate::kernels::{KernelChoice, Kernels, Precision};
 
 const MOST_THREADS: u64 = 1024;
+/// Where the ARGODRIVE fork and its successor are told of further directories.
+const DRIVE_VARIABLES: [&str; 7] = [
+    "K3_EXPERT_DIR_B",
+    "K3_EXPERT_DIR_C",
+    "K3_EXPERT_HOT_DIR",
+    "DS4_K3_EXPERT_DIR",
+    "DS4_K3_EXPERT_DIR_B",
+    "DS4_K3_EXPERT_DIR_C",
+    "DS4_K3_EXPERT_DIR_D",
+];
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct LocationFlags {
+    /// The directory of Moonshot's shards, their folder in a Hub cache, or a deltafin install
+    /// [default: $DELTAFIN_ROOT, else the current directory]
+    #[arg(long, value_name = "DIR")]
+    model_root: Option<PathBuf>,
+    /// A further directory of experts; repeatable
+    #[arg(long = "drive", value_name = "DIR")]
+    pub drives: Vec<PathBuf>,
+    /// Read a directory no faster than this, such as /mnt/a=500MB/s; repeatable
+    #[arg(long, value_name = "DIR=RATE", value_parser = parse_directory_rate)]
+    max_read_rate: Vec<(PathBuf, u64)>,
+}
+
+impl LocationFlags {
+    pub fn locations(&self) -> Result<Locations> {
+        let variable = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+        let root = self.model_root.clone().or_else(|| variable("DELTAFIN_ROOT"));
+        Ok(Locations {
+            root: root.unwrap_or_else(|| env::current_dir().unwrap_or_else(|_| ".".into())),
+            drives: self
+                .drives
+                .iter()
+                .cloned()
+                .chain(DRIVE_VARIABLES.into_iter().filter_map(variable))
+                .collect(),
+            paces: Paces::new(&self.max_read_rate)?,
+            home: system::home(),
+        })
+    }
+}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelFlags {
-    /// The directory of Moonshot's shards, or their folder in a Hub cache [default: $DELTAFIN_ROOT,
-    /// else the current directory]
-    #[arg(long, value_name = "DIR")]
-    model_root: Option<PathBuf>,
+    #[command(flatten)]
+    location: LocationFlags,
     /// Use a tiny model with made-up weights instead
-    #[arg(long, conflicts_with = "model_root")]
+    #[arg(long, conflicts_with_all = ["model_root", "drives"])]
     pub demo: bool,
     /// The precision of the trunk; the only setting that changes a result
     #[arg(long, env = "K3_SPINE", default_value = "int8")]
@@ -60,33 +105,68 @@ impl ModelFlags {
         let options = Options {
             spine: self.spine,
             kernels: Kernels::choose(self.kernels)?,
-            threads: self
-                .threads
-                .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get)),
+            threads: self.threads.unwrap_or(usual_options().threads),
             reader: self.reader,
             memory_bytes: self.memory,
             pass_rows: self.pass_rows.map(NonZero::get),
-            home: system::home(),
         };
-        let demo = self.demo.then(write_demo).transpose()?;
-        let root =
-            demo.as_ref().map(|demo| demo.path().to_owned()).or_else(|| self.model_root.clone());
-        let root = root.or_else(|| {
-            env::var_os("DELTAFIN_ROOT").filter(|root| !root.is_empty()).map(PathBuf::from)
-        });
-        Ok((
-            Opened::new(
-                &root.unwrap_or_else(|| env::current_dir().unwrap_or_else(|_| ".".into())),
-                options,
-            )?,
-            demo,
-        ))
+        let (demo, mut locations) =
+            (self.demo.then(write_demo).transpose()?, self.location.locations()?);
+        if let Some(demo) = &demo {
+            (locations.root, locations.drives) = (demo.path().to_owned(), Vec::new());
+        }
+        Ok((Opened::new(&locations, options)?, demo))
+    }
+}
+
+/// What a command runs with if no flag says otherwise.
+pub fn usual_options() -> Options {
+    Options {
+        spine: Precision::default(),
+        kernels: Kernels::fastest(),
+        threads: std::thread::available_parallelism().map_or(1, NonZero::get),
+        reader: ReaderKind::default(),
+        memory_bytes: None,
+        pass_rows: None,
+    }
+}
+
+/// Says how memory will be used and what the drives hold, before the minutes of loading.
+pub fn announce(planned: &Planned) {
+    let (plan, drives, size) =
+        (planned.summary(), planned.drives(), |bytes| show_bytes(bytes as u64));
+    let streams = match plan.streamed_bytes {
+        0 => String::new(),
+        bytes => format!(" ({} of it read for each token)", size(bytes)),
+    };
+    let experts = drives.config.expert_count();
+    say(&format!(
+        "[plan] {} of memory: trunk {}{streams}, cache {} ({} of {experts} experts), context up to {} tokens",
+        size(plan.limit_bytes),
+        size(plan.trunk_bytes),
+        size(plan.cache_bytes),
+        plan.cache_slots,
+        plan.context,
+    ));
+    for (number, drive) in drives.list.iter().enumerate() {
+        let (path, held) = (drive.path().display(), drives.experts_on(number).count());
+        say(&format!(
+            "[drive] {path}: {held} experts, {}/s",
+            show_bytes(drive.bytes_per_second as u64)
+        ));
+    }
+    if drives.list.len() > 1 && drives.checksums.count() < experts {
+        tracing::warn!(
+            "{} experts have no checksums, so a damaged copy could pass; `millrace place --checksums` records them",
+            experts - drives.checksums.count()
+        );
     }
 }
 
 fn write_demo() -> Result<TempDir> {
     let directory = TempDir::with_prefix("millrace-demo-")
         .context("cannot make a directory for the demo; set TMPDIR to a writable one")?;
-    Synth::new(Preset::Tiny.document(), Path::new("preset"), 1)?.write(directory.path(), |_| {})?;
+    Synth::new(Preset::Tiny.document(), Path::new("preset"), 1, Layout::Shards)?
+        .write(directory.path(), |_| {})?;
     Ok(directory)
 }

@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 use super::events::nanoseconds;
 use crate::checkpoint::{Config, hex};
 use crate::engine::{Finish, Reply, Request};
+use crate::experts::DriveReport;
+use crate::install::Drive;
 
 /// A finished run.
 pub struct Report<'a> {
@@ -15,6 +17,7 @@ pub struct Report<'a> {
     pub reply: &'a Reply,
     pub finish: Finish,
     pub text: &'a str,
+    pub drives: Vec<(&'a Drive, DriveReport)>,
     pub load_time: Duration,
     pub elapsed: Duration,
 }
@@ -64,6 +67,16 @@ impl Report<'_> {
             "expert_bytes": reply.experts.bytes,
             "expert_hits": reply.experts.hits,
             "prefill_expert_reads": reply.prefill_experts.reads,
+            "trunk_bytes": reply.trunk_bytes,
+            "drives": Value::from_iter(self.drives.iter().map(|(drive, report)| json!({
+                "path": drive.path().to_string_lossy(),
+                "measured_bytes_per_s": drive.bytes_per_second.round(),
+                "bytes": report.bytes,
+                "median_latency_s": report.latency(0.5),
+                "p99_latency_s": report.latency(0.99),
+                "faults": report.faults,
+                "rescues": report.rescues,
+            }))),
             // Nothing drafts, so none are proposed.
             "drafts_proposed": 0,
             "drafts_accepted": 0,

@@ -3,16 +3,14 @@
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use serde_json::json;
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::events::{Events, nanoseconds};
-use super::model_flags::ModelFlags;
+use super::interrupt::{INTERRUPTED, catch_interrupts};
+use super::model_flags::{ModelFlags, announce};
 use super::report::{Report, stats_line, step_event};
 use super::terminal::{Progress, say};
 use crate::engine::{Finish, Request, Step};
@@ -25,7 +23,6 @@ const DEFAULT_PROMPT: &str = "The capital of France is";
 const DEMO_MAX_NEW: usize = 32;
 /// Several times what K3's context holds of ordinary text.
 const LARGEST_PROMPT_FILE_BYTES: u64 = 16_000_000;
-const INTERRUPTED: u8 = 130;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -94,8 +91,10 @@ impl Run<'_> {
         let request = self.start(prompt, &vocabulary)?;
 
         self.phase = "load";
+        let planned = opened.plan(&request)?;
+        announce(&planned);
         let loading = Progress::new(format!("[load] {} trunk", flags.model.spine.name()));
-        let mut engine = opened.load(&request, move |done| loading.set(done))?;
+        let mut engine = planned.load(move |done| loading.set(done))?;
         let reserving = Progress::new("[load] memory for the expert cache".into());
         engine.reserve_for(&request, move |done| reserving.set(done))?;
         let (load_time, config) = (self.started.elapsed(), engine.config().clone());
@@ -139,6 +138,7 @@ impl Run<'_> {
             reply: &reply,
             finish,
             text: &text?,
+            drives: engine.drive_reports().collect(),
             load_time,
             elapsed: self.started.elapsed(),
         })
@@ -194,20 +194,6 @@ impl Flags {
         };
         words.map(parse).collect::<Result<_>>().map(Prompt::Ids)
     }
-}
-
-/// The first signal ends the run after the current layer; a second one ends it at once.
-fn catch_interrupts() -> Result<Arc<AtomicBool>> {
-    let interrupt = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_shutdown(
-            signal,
-            INTERRUPTED.into(),
-            Arc::clone(&interrupt),
-        )?;
-        signal_hook::flag::register(signal, Arc::clone(&interrupt))?;
-    }
-    Ok(interrupt)
 }
 
 /// The reply's text, printed as it grows if it `streams`.

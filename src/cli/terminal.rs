@@ -119,3 +119,20 @@ impl Drop for Progress {
         }
     }
 }
+
+/// Asks on the terminal. Without one there is nobody to ask, and the flag is needed.
+pub fn confirm(question: &str) -> anyhow::Result<bool> {
+    anyhow::ensure!(
+        io::stdin().is_terminal(),
+        "this needs a yes, and there is no terminal to ask on.\nAdd --yes to go ahead."
+    );
+    let _ = write!(io::stderr(), "{question} [y/N] ");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
+}
+
+/// Writes a line to stdout. A reader that has left is no reason to stop the work.
+pub fn show(line: &str) {
+    let _ = BARS.suspend(|| writeln!(io::stdout(), "{line}"));
+}

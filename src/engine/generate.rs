@@ -84,6 +84,8 @@ pub struct Reply {
     pub decode_time: Duration,
     pub experts: Counts,
     pub prefill_experts: Counts,
+    /// Read because the trunk does not fit.
+    pub trunk_bytes: u64,
     logits_hash: Sha256,
 }
 
@@ -102,8 +104,9 @@ impl Engine {
         interrupt: &AtomicBool,
         mut report: impl FnMut(Step) -> Result<()>,
     ) -> Result<(Reply, Finish)> {
-        request.check(&self.checkpoint.config)?;
+        request.check(self.config())?;
         let (prompt, counts_before) = (&request.prompt[..], self.experts.counts());
+        let trunk_before = self.trunk.bytes_read();
         let context = self.plan.context(request.load(0).output_bytes);
         let (mut reply, mut sequence) = (Reply::default(), self.model.new_sequence());
         let mut step_started = Instant::now();
@@ -122,7 +125,7 @@ impl Engine {
             let reports_top = in_prompt && request.top > 0;
             let logits = if reports_top { rows } else { usize::from(chooses) };
 
-            self.make_room(load, rows);
+            self.make_room(load, rows)?;
             let extension = Extension { start: Start::From(sequence), ids: &ids, logits };
             let between_layers = |done: f64| {
                 if in_prompt {
@@ -143,6 +146,7 @@ impl Engine {
                     }
                 })?;
             reply.experts = self.experts.counts() - counts_before;
+            reply.trunk_bytes = self.trunk.bytes_read() - trunk_before;
             let Some(advanced): Option<Sequence<Cpu>> = advanced.and_then(|mut all| all.pop())
             else {
                 return Ok((reply, Finish::Interrupted));

@@ -1,10 +1,14 @@
-//! The memory plan: what must be resident, how wide a pass may be, and what is left for the cache.
+//! The memory plan: how wide a pass may be, how much of the trunk stays, and what is left for the
+//! cache, in that order. A further pass rereads nearly every expert, a byte of trunk is read for
+//! every token, and a byte of cache saves less than that.
+
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use super::trunk;
+use super::trunk::{self, Residency};
 use crate::checkpoint::Config;
-use crate::experts::Experts;
+use crate::experts::{Experts, Room};
 use crate::io::system::{self, show_bytes};
 use crate::kernels::{Cpu, Precision, Widths};
 use crate::model::footprint;
@@ -17,6 +21,7 @@ const OVERHEAD_BYTES: usize = 24 << 20;
 const THREAD_BYTES: usize = 2 << 20;
 /// A row's id, routes and place in the experts' lists, for each expert that it chooses.
 const CHOICE_BYTES: usize = 96;
+const PRESSURE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct MemoryPlan {
     config: Config,
@@ -24,8 +29,52 @@ pub struct MemoryPlan {
     threads: usize,
     pub limit_bytes: usize,
     pub trunk_bytes: usize,
-    /// The process as it was, the trunk and the buffers of reads in flight.
+    pub residency: Residency,
+    /// The process as it was, the least of the trunk, and the buffers of reads in flight.
     fixed_bytes: usize,
+    pressure: Pressure,
+}
+
+/// How the memory that a pass leaves is used.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Split {
+    /// Matrices of the spine that stay.
+    pub kept: usize,
+    pub room: Room,
+}
+
+/// The memory plan for decoding one sequence, in figures.
+pub struct PlanSummary {
+    pub limit_bytes: usize,
+    pub trunk_bytes: usize,
+    /// The part of the trunk that every pass reads.
+    pub streamed_bytes: usize,
+    pub cache_slots: usize,
+    pub cache_bytes: usize,
+    pub context: usize,
+}
+
+/// Memory that other programs have taken since the start. The cache and the trunk give it up,
+/// because paging costs far more than reading.
+struct Pressure {
+    /// What was left to the rest of the machine.
+    air_bytes: usize,
+    ceded_bytes: usize,
+    checked: Instant,
+}
+
+impl Pressure {
+    /// Moves only by a good step, so that the cache does not follow every flicker.
+    fn adjust(&mut self, limit: usize, usable: usize) -> bool {
+        let wanted = (limit + self.air_bytes).saturating_sub(usable).min(limit);
+        let step = (self.air_bytes / 2).max(limit / 128);
+        let moves =
+            wanted.abs_diff(self.ceded_bytes) > step || (wanted == 0 && self.ceded_bytes > 0);
+        if moves {
+            self.ceded_bytes = wanted;
+        }
+        moves
+    }
 }
 
 /// What one request holds at its present length.
@@ -42,12 +91,14 @@ impl MemoryPlan {
         config: &Config,
         spine: Precision,
         threads: usize,
+        drives: usize,
         ceiling: Option<u64>,
         load: Load,
     ) -> Result<Self> {
         let system::Memory { resident_bytes, usable_bytes } = system::memory();
         // Unasked, leave the rest of the machine some air.
-        let limit = ceiling.unwrap_or(usable_bytes - (usable_bytes / 16).min(4 << 30));
+        let air = (usable_bytes / 16).min(4 << 30);
+        let limit = ceiling.unwrap_or(usable_bytes - air);
         if limit > usable_bytes {
             tracing::warn!(
                 "--memory is {}, but only {} is free; using that",
@@ -55,15 +106,11 @@ impl MemoryPlan {
                 show_bytes(usable_bytes)
             );
         }
-        let plan = Self::within(
-            config,
-            spine,
-            threads,
-            limit.min(usable_bytes) as usize,
-            resident_bytes as usize,
-        );
-        let loading = plan.fixed_bytes - Experts::least_bytes(config)
-            + trunk::staging_bytes(config)
+        let limit = limit.min(usable_bytes);
+        let process = resident_bytes as usize + Experts::least_bytes(config, drives);
+        let mut plan = Self::within(config, spine, threads, limit as usize, process);
+        plan.pressure.air_bytes = air.min(usable_bytes - limit) as usize;
+        let loading = plan.fixed_bytes - Experts::least_bytes(config, drives)
             + footprint::loading_bytes(config);
         let needed = plan.bytes_without_cache(load, 1).max(loading);
         if needed <= plan.limit_bytes {
@@ -77,10 +124,13 @@ impl MemoryPlan {
         let step = 10usize.pow(needed.ilog10() / 3 * 3 - 1).max(1_000_000);
         let needed = (needed + THREAD_BYTES).next_multiple_of(step);
         bail!(
-            "too little memory: this model needs at least {} ({} for its {} trunk, {} for {} \
-             positions, and buffers), and {cause} {}.\n{remedy}{}.",
+            "too little memory: this model needs at least {} ({} to stream its {} trunk, {} for \
+             {} positions, and buffers), and {cause} {}.\n{remedy}{}.",
             show_bytes(needed as u64),
-            show_bytes(plan.trunk_bytes as u64),
+            show_bytes(
+                (plan.trunk_bytes - plan.residency.streamed_bytes(0) + plan.residency.least_bytes())
+                    as u64
+            ),
             spine.name(),
             show_bytes(footprint::sequence_bytes(config, load.positions) as u64),
             load.positions,
@@ -94,21 +144,46 @@ impl MemoryPlan {
         spine: Precision,
         threads: usize,
         limit_bytes: usize,
-        resident_bytes: usize,
+        other_bytes: usize,
     ) -> Self {
-        let trunk_bytes = footprint::trunk_bytes(config, spine);
-        let process = resident_bytes + OVERHEAD_BYTES + threads * THREAD_BYTES;
-        let fixed_bytes = process + trunk_bytes + Experts::least_bytes(config);
+        let (trunk_bytes, residency) =
+            (footprint::trunk_bytes(config, spine), Residency::new(config, spine));
+        let loaders =
+            trunk::loader_threads(threads) * (trunk::staging_bytes(config) + THREAD_BYTES / 4);
+        let process = other_bytes + OVERHEAD_BYTES + threads * THREAD_BYTES + loaders;
         Self {
             config: config.clone(),
             widths: footprint::widths(config),
             threads,
             limit_bytes,
             trunk_bytes,
-            fixed_bytes,
+            fixed_bytes: process + trunk_bytes - residency.streamed_bytes(0)
+                + residency.least_bytes(),
+            residency,
+            pressure: Pressure { air_bytes: 0, ceded_bytes: 0, checked: Instant::now() },
         }
     }
 
+    /// Looks, now and then, at what the rest of the machine has left. Returns whether that changes
+    /// the split.
+    pub fn heed_pressure(&mut self) -> bool {
+        if self.pressure.checked.elapsed() < PRESSURE_INTERVAL {
+            return false;
+        }
+        self.pressure.checked = Instant::now();
+        let was_free = self.pressure.ceded_bytes == 0;
+        let changed =
+            self.pressure.adjust(self.limit_bytes, system::memory().usable_bytes as usize);
+        if changed && was_free {
+            let ceded = show_bytes(self.pressure.ceded_bytes as u64);
+            tracing::warn!(
+                "other programs need memory; giving up {ceded} for now rather than swap"
+            );
+        }
+        changed
+    }
+
+    /// With the least of the trunk in memory.
     fn bytes_without_cache(&self, load: Load, rows: usize) -> usize {
         // Embeddings pass through the heap on their way into a tile.
         let bookkeeping = rows * self.config.num_experts_per_token * CHOICE_BYTES
@@ -129,14 +204,28 @@ impl MemoryPlan {
         if widest == 0 { 0 } else { waiting.div_ceil(waiting.div_ceil(widest)) }
     }
 
-    /// The experts that fit beside a pass of `rows`.
-    pub fn cache_slots(&self, load: Load, rows: usize) -> usize {
-        let free = self.limit_bytes.saturating_sub(self.bytes_without_cache(load, rows));
-        (free / Experts::slot_bytes(&self.config))
-            .min(self.config.expert_layers().len() * self.config.num_experts)
+    pub fn split(&self, load: Load, rows: usize) -> Split {
+        let (config, limit) = (&self.config, self.limit_bytes - self.pressure.ceded_bytes);
+        let free = limit.saturating_sub(self.bytes_without_cache(load, rows))
+            + self.residency.least_bytes();
+        let kept = self.residency.most_kept(free);
+        let experts = (free - self.residency.bytes(kept)) / Experts::slot_bytes(config);
+        Split { kept, room: Room::for_pass(config, experts, rows) }
     }
 
-    /// The longest that a sequence can grow, by which time the cache is gone.
+    pub fn summary(&self, load: Load) -> PlanSummary {
+        let Split { kept, room } = self.split(load, 1);
+        PlanSummary {
+            limit_bytes: self.limit_bytes,
+            trunk_bytes: self.trunk_bytes,
+            streamed_bytes: self.residency.streamed_bytes(kept),
+            cache_slots: room.slots,
+            cache_bytes: room.slots * Experts::slot_bytes(&self.config),
+            context: self.context(load.output_bytes),
+        }
+    }
+
+    /// The longest that a sequence can grow, by which time the cache is gone and the trunk streams.
     pub fn context(&self, output_bytes: usize) -> usize {
         let fits = |positions| {
             self.bytes_without_cache(Load { positions, output_bytes }, 1) <= self.limit_bytes
@@ -166,7 +255,7 @@ mod tests {
             Precision::Int8,
             16,
             (gigabytes * 1e9) as usize,
-            100 << 20,
+            (100 << 20) + Experts::least_bytes(&release_config(), 1),
         )
     }
 
@@ -190,7 +279,7 @@ mod tests {
     #[test]
     fn the_cache_gives_way_to_a_wide_pass_and_a_long_context() {
         let plan = plan(128.0);
-        let slots = |positions, rows| plan.cache_slots(load(positions), rows);
+        let slots = |positions, rows| plan.split(load(positions), rows).room.slots;
         assert!(slots(10, 1) > 3500);
         assert!(slots(4096, 4096) + 100 < slots(4096, 1));
         assert!(slots(500_000, 1) + 1500 < slots(10, 1));
@@ -198,8 +287,33 @@ mod tests {
     }
 
     #[test]
+    fn the_trunk_comes_before_the_cache_and_streams_in_16_gb() {
+        let streamed = |gigabytes| {
+            let plan = plan(gigabytes);
+            let Split { kept, room } = plan.split(load(1000), 1);
+            (plan.residency.streamed_bytes(kept) / 1_000_000_000, room.slots > 10)
+        };
+        assert_eq!([16.0, 32.0, 64.0].map(streamed), [(46, false), (30, false), (0, true)]);
+        assert!(plan(16.0).context(0) > 100_000);
+    }
+
+    #[test]
+    fn memory_that_others_take_is_given_up_and_taken_back() {
+        let mut plan = plan(100.0);
+        plan.pressure.air_bytes = 4_000_000_000;
+        let mut slots_with = |usable_gigabytes: f64| {
+            plan.pressure.adjust(plan.limit_bytes, (usable_gigabytes * 1e9) as usize);
+            plan.split(load(1), 1).room.slots
+        };
+        let all = slots_with(104.0);
+        assert_eq!(slots_with(103.0), all, "a flicker changes nothing");
+        assert!((560..575).contains(&(all - slots_with(94.0))));
+        assert_eq!([slots_with(1.0), slots_with(200.0)], [0, all]);
+    }
+
+    #[test]
     fn a_prompt_that_does_not_fit_takes_equal_passes() {
-        let tight = plan(62.0);
+        let tight = plan(8.0);
         let rows = tight.pass_rows(load(4000), 4000);
         assert!(
             (128..4000).contains(&rows) && 4000usize.div_ceil(rows) * rows < 4000 + 32,

@@ -1,30 +1,32 @@
 //! A loaded model with its cache and memory plan, and the passes that requests take through it.
 
 mod generate;
-mod int8_store;
 mod logits;
 mod memory;
 #[cfg(test)]
 mod tests;
 mod trunk;
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rayon::prelude::*;
 
-use crate::checkpoint::{Checkpoint, Config, synth, tensors};
-use crate::experts::Experts;
+use crate::checkpoint::{Checkpoint, Config, synth};
+use crate::experts::{DriveReport, Experts};
+use crate::install::{Derived, Drive, Drives, Install, Locations, usage};
+use crate::io::reader::ReaderKind;
 use crate::io::system::show_bytes;
-use crate::io::{Reader, ReaderKind};
 use crate::kernels::{Cpu, Kernels, Precision};
 use crate::model::{Extension, Model, Pass, Sequence};
 use crate::text::Vocabulary;
 pub use generate::{Finish, Reply, Request, Step};
-use int8_store::Int8Store;
-use memory::{Load, MemoryPlan};
-use trunk::TrunkLoader;
+pub use memory::PlanSummary;
+use memory::{Load, MemoryPlan, Split};
+use trunk::Trunk;
+pub use trunk::make_linked_int8;
+
+const USAGE_INTERVAL: Duration = Duration::from_secs(300);
 
 /// Of these, only `spine` changes a result.
 #[derive(Clone)]
@@ -35,24 +37,36 @@ pub struct Options {
     pub reader: ReaderKind,
     pub memory_bytes: Option<u64>,
     pub pass_rows: Option<usize>,
-    /// For derived files that cannot sit beside the model.
-    pub home: Option<PathBuf>,
 }
 
 /// A checked model whose weights are not loaded yet. Opening takes a moment and loading takes
 /// minutes, so whatever can be refused is refused in between.
 pub struct Opened {
-    checkpoint: Arc<Checkpoint>,
+    install: Install,
     vocabulary: Arc<Vocabulary>,
     cpu: Cpu,
     options: Options,
 }
 
+impl Options {
+    /// What this machine could do with a short sequence.
+    pub fn forecast(&self, config: &Config, drives: usize) -> Result<PlanSummary> {
+        let load = Load { positions: 1, output_bytes: 0 };
+        Ok(self.plan(config, drives, load)?.summary(load))
+    }
+
+    fn plan(&self, config: &Config, drives: usize, load: Load) -> Result<MemoryPlan> {
+        MemoryPlan::new(config, self.spine, self.threads, drives, self.memory_bytes, load)
+    }
+}
+
 impl Opened {
-    pub fn new(root: &Path, options: Options) -> Result<Self> {
+    pub fn new(locations: &Locations, options: Options) -> Result<Self> {
         let cpu = Cpu::new(options.kernels, options.threads)?;
-        let checkpoint = cpu.install(|| Checkpoint::open(root))?;
-        let vocabulary = Vocabulary::load(checkpoint.directory(), checkpoint.config.vocab_size)?;
+        let install = cpu.install(|| Install::open(locations))?;
+        let checkpoint = &install.checkpoint;
+        let vocabulary =
+            Vocabulary::load(&checkpoint.meta_directory(), checkpoint.config.vocab_size)?;
         if synth::is_made_up(checkpoint.directory()) {
             tracing::warn!(
                 "this is not Kimi K3: the weights are made up, so the text means nothing"
@@ -63,68 +77,80 @@ impl Opened {
                 "K3.1's indexer follows other engines; it is unchecked against Moonshot's own code"
             );
         }
-        Ok(Self {
-            checkpoint: Arc::new(checkpoint),
-            vocabulary: Arc::new(vocabulary),
-            cpu,
-            options,
-        })
+        Ok(Self { install, vocabulary: Arc::new(vocabulary), cpu, options })
     }
 
     pub fn vocabulary(&self) -> Arc<Vocabulary> {
         Arc::clone(&self.vocabulary)
     }
 
-    /// Loads the trunk, if `first` is a request that can then run. Tells `progress` the share done.
-    pub fn load(self, first: &Request, progress: impl Fn(f64) + Sync) -> Result<Engine> {
-        let Self { checkpoint, vocabulary, cpu, options } = self;
-        let config = &checkpoint.config;
+    /// Refuses if `first` is a request that could not run.
+    pub fn plan(self, first: &Request) -> Result<Planned> {
+        let (config, load) = (&self.install.checkpoint.config, first.load(0));
         first.check(config)?;
-        let plan = MemoryPlan::new(
-            config,
-            options.spine,
-            options.threads,
-            options.memory_bytes,
-            first.load(0),
-        )?;
-        let room = plan.context(first.load(0).output_bytes) + 1 - first.prompt.len();
+        let plan = self.options.plan(config, self.install.drives.list.len(), load)?;
+        let room = plan.context(load.output_bytes) + 1 - first.prompt.len();
         if first.max_new.is_some_and(|max_new| max_new > room) {
             tracing::warn!(
                 "the context has room for only {room} new tokens; the reply ends there at the latest"
             );
         }
+        Ok(Planned { opened: self, plan, load, waiting: first.prompt.len() })
+    }
+}
 
-        let mut reader = Reader::new(options.reader)?;
-        let model = cpu.install(|| {
-            let (total, done) = (trunk::released_bytes(config), std::cell::Cell::new(0));
-            let store = (options.spine == Precision::Int8)
-                .then(|| Int8Store::new(&checkpoint, options.home.as_deref()));
-            let loader = TrunkLoader {
-                checkpoint: &checkpoint,
-                kernels: options.kernels,
-                spine: options.spine,
-                store: store.transpose()?,
-                reader: (&mut reader).into(),
-                spare_buffers: Vec::new().into(),
-                progress: &|bytes| {
-                    done.set(done.get() + bytes);
-                    progress(done.get() as f64 / total as f64);
-                },
-            };
-            Model::load(&cpu, config, options.spine, &loader)
-        })?;
-        let experts = Experts::new(Arc::clone(&checkpoint), reader);
-        Ok(Engine { checkpoint, vocabulary, cpu, model, experts, plan, options })
+pub struct Planned {
+    opened: Opened,
+    plan: MemoryPlan,
+    load: Load,
+    waiting: usize,
+}
+
+impl Planned {
+    pub fn summary(&self) -> PlanSummary {
+        self.plan.summary(self.load)
+    }
+
+    pub fn drives(&self) -> &Drives {
+        &self.opened.install.drives
+    }
+
+    /// Loads the trunk, and tells `progress` the share done.
+    pub fn load(self, progress: impl Fn(f64)) -> Result<Engine> {
+        let Self { opened: Opened { install, vocabulary, cpu, options }, plan, load, waiting } =
+            self;
+        let rows = options.pass_rows.unwrap_or(usize::MAX).min(plan.pass_rows(load, waiting));
+        let (residency, kept) = (plan.residency.clone(), plan.split(load, rows).kept);
+        let experts = Experts::new(Arc::clone(&install.drives), options.reader)?;
+        let (trunk, model) = Trunk::load(&install, &cpu, options.spine, residency, kept, progress)?;
+        Ok(Engine {
+            checkpoint: install.checkpoint,
+            derived: install.derived,
+            vocabulary,
+            cpu,
+            model,
+            trunk,
+            experts,
+            plan,
+            room_for: (load, rows),
+            usage_saved: Instant::now(),
+            options,
+        })
     }
 }
 
 pub struct Engine {
     checkpoint: Arc<Checkpoint>,
+    derived: Derived,
     vocabulary: Arc<Vocabulary>,
     cpu: Cpu,
     model: Model<Cpu>,
+    trunk: Trunk,
     experts: Experts,
     plan: MemoryPlan,
+    /// What memory was last divided for: the load, and the rows of the pass.
+    room_for: (Load, usize),
+    usage_saved: Instant,
     options: Options,
 }
 
@@ -133,21 +159,22 @@ impl Engine {
         &self.checkpoint.config
     }
 
+    pub fn drive_reports(&self) -> impl Iterator<Item = (&Drive, DriveReport)> {
+        self.experts.drives().list.iter().zip(self.experts.drive_reports())
+    }
+
     /// How it is set up for decoding `request`, as names and values without spaces.
     pub fn describe(&self, request: &Request) -> Vec<(&'static str, String)> {
         let size = |bytes: usize| show_bytes(bytes as u64).replace(' ', "");
-        let all_experts = self.config().expert_layers().len() * self.config().num_experts;
+        let plan = self.plan.summary(request.load(0));
         vec![
             ("spine", self.options.spine.name().into()),
             ("kernels", self.cpu.kernels().name().into()),
             ("threads", self.cpu.threads().to_string()),
             ("reader", self.experts.reader_name().into()),
-            ("memory", size(self.plan.limit_bytes)),
-            ("trunk", size(self.plan.trunk_bytes)),
-            (
-                "cache-experts",
-                format!("{}/{all_experts}", self.plan.cache_slots(request.load(0), 1)),
-            ),
+            ("memory", size(plan.limit_bytes)),
+            ("trunk", size(plan.trunk_bytes)),
+            ("cache-experts", format!("{}/{}", plan.cache_slots, self.config().expert_count())),
         ]
     }
 
@@ -158,7 +185,7 @@ impl Engine {
         let rows = request.prompt.len().saturating_add(request.max_new.unwrap_or(usize::MAX));
         let reads = config.expert_layers().len()
             * rows.saturating_mul(config.num_experts_per_token).min(config.num_experts);
-        self.make_room(load, self.pass_rows(load, request.prompt.len()));
+        self.make_room(load, self.pass_rows(load, request.prompt.len()))?;
         self.cpu.install(|| self.experts.reserve(reads, &progress))
     }
 
@@ -167,21 +194,33 @@ impl Engine {
         self.options.pass_rows.map_or(planned, |rows| planned.min(rows))
     }
 
-    /// Both give back what they no longer need before either grows.
-    fn make_room(&mut self, load: Load, rows: usize) {
+    /// The trunk comes last, since only it grows at once.
+    fn make_room(&mut self, load: Load, rows: usize) -> Result<()> {
+        self.room_for = (load, rows);
+        let (Split { kept, room }, config) = (self.plan.split(load, rows), self.config());
+        let token_bytes = config.expert_layers().len()
+            * config.num_experts_per_token
+            * Experts::slot_bytes(config);
+        self.experts.set_drives_busy(self.plan.residency.streamed_bytes(kept) > token_bytes / 4);
         self.cpu.prepare(rows);
-        self.experts.resize_cache(self.plan.cache_slots(load, rows));
+        self.experts.resize(room);
+        self.trunk.resize(kept)
     }
 
     fn start_pass(&self, extensions: Vec<Extension<Cpu>>) -> Result<Pass<Cpu>> {
-        let (checkpoint, hidden) = (&self.checkpoint, self.config().hidden_size);
-        let row = |&id: &u32| {
-            checkpoint
-                .read_floats(tensors::EMBEDDING, id as usize * hidden..(id as usize + 1) * hidden)
-        };
-        Pass::new(&self.model, &self.cpu, extensions, |ids| {
-            Ok(ids.par_iter().map(row).collect::<Result<Vec<_>>>()?.concat())
-        })
+        let hidden = self.config().hidden_size;
+        Pass::new(&self.model, &self.cpu, extensions, self.trunk.embedder(hidden))
+    }
+
+    fn advance(&mut self, pass: &mut Pass<Cpu>) -> Result<()> {
+        if self.plan.heed_pressure() {
+            self.make_room(self.room_for.0, self.room_for.1)?;
+        }
+        if self.usage_saved.elapsed() >= USAGE_INTERVAL {
+            self.save_usage();
+        }
+        self.trunk.bring(pass.layers_done())?;
+        pass.advance(&self.model, &self.cpu, &self.trunk.spine, &mut self.experts)
     }
 
     /// `go_on` is asked before each layer, with the share of the pass that is done. If it says no,
@@ -197,8 +236,23 @@ impl Engine {
             if !go_on(pass.layers_done() as f64 / layers as f64)? {
                 return Ok(None);
             }
-            pass.advance(&self.model, &self.cpu, &mut self.experts)?;
+            self.advance(&mut pass)?;
         }
         pass.finish(&self.model, &self.cpu, visit_logits).map(Some)
+    }
+
+    /// It only guides placement, so a failure is not worth a note.
+    fn save_usage(&mut self) {
+        self.usage_saved = Instant::now();
+        let choices = self.experts.take_choices();
+        if choices.iter().any(|&count| count > 0) {
+            let _ = usage::add(&self.derived, &choices);
+        }
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.save_usage();
     }
 }

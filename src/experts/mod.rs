@@ -1,10 +1,13 @@
 //! The routed experts: a cache for each layer, in front of the drives.
 
+mod buffers;
 mod delivery;
-mod layout;
-mod recency;
+mod fetcher;
+mod lookahead;
+mod scheduler;
 #[cfg(test)]
 mod tests;
+mod worth;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -12,142 +15,217 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::Result;
 use rayon::prelude::*;
 
-use crate::checkpoint::{Checkpoint, Config};
-use crate::io::{Pages, Reader};
+use crate::checkpoint::{Config, ExpertId, Pieces};
+use crate::install::Drives;
+use crate::io::reader::{self, Reader, ReaderKind};
+use buffers::{Buffer, Buffers};
 pub use delivery::Delivery;
-use layout::{Layout, Parts};
-use recency::Recency;
+use fetcher::Fetcher;
+use lookahead::Lookahead;
+pub use scheduler::DriveReport;
+use scheduler::Wish;
+pub use worth::Demand;
+use worth::Worth;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Counts {
-    /// Experts read from a drive, and their size.
+    /// Experts read from the drives and then used or cached.
     pub reads: u64,
+    /// All that the drives gave, wrong guesses and second reads included.
     pub bytes: u64,
     /// Experts found in the cache.
     pub hits: u64,
 }
 
-struct Loaded {
-    buffer: Pages,
-    parts: Parts,
+/// How many experts may be in memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Room {
+    /// In the cache, between deliveries.
+    pub slots: usize,
+    /// Besides those: being read, being used, or read ahead. At least [`Experts::least_ring`].
+    pub ring: usize,
+}
+
+impl Room {
+    /// Divides memory for `experts` beyond the least ring. A wide pass computes for long between two
+    /// layers' reads, so it borrows a little of the cache to keep the drives going.
+    pub fn for_pass(config: &Config, experts: usize, rows: usize) -> Self {
+        let is_wide = rows * config.num_experts_per_token >= config.num_experts;
+        let read_ahead = if is_wide { (experts / 8).min(config.num_experts / 4) } else { 0 };
+        let slots = (experts - read_ahead).min(config.expert_count());
+        Self { slots, ring: Experts::least_ring(config) + read_ahead }
+    }
 }
 
 /// One layer's part of the cache.
 struct Shelf {
-    experts: Vec<Option<Loaded>>,
-    recency: Recency,
+    experts: Vec<Option<Buffer>>,
+    worth: Worth,
+}
+
+impl Shelf {
+    fn evict(&mut self, buffers: &mut Buffers, goes: impl Fn(usize) -> bool) {
+        let experts = self.experts.iter_mut().enumerate();
+        let evicted = experts.filter_map(|(expert, buffer)| buffer.take_if(|_| goes(expert)));
+        evicted.for_each(|buffer| buffers.release(buffer));
+    }
 }
 
 pub struct Experts {
-    checkpoint: Arc<Checkpoint>,
-    layout: Layout,
-    reader: Reader,
+    drives: Arc<Drives>,
+    fetcher: Fetcher,
+    reader_name: &'static str,
     shelves: Vec<Shelf>,
-    /// Experts that the cache may hold between deliveries.
-    slots: usize,
-    /// Also the number of buffers beyond `slots`.
-    reads_at_once: usize,
-    /// All that exist: cached, being read or spare. Each is made when first needed.
-    buffers: usize,
-    spare: Vec<Pages>,
+    room: Room,
+    lookahead: Lookahead,
     counts: Counts,
+    /// By expert index: how often each was chosen since [`Experts::take_choices`].
+    choices: Vec<u32>,
 }
 
 impl Experts {
-    /// Starts with no cache; see [`Experts::resize_cache`].
-    pub fn new(checkpoint: Arc<Checkpoint>, reader: Reader) -> Self {
-        let config = &checkpoint.config;
+    /// Starts with no cache; see [`Experts::resize`].
+    pub fn new(drives: Arc<Drives>, kind: ReaderKind) -> Result<Self> {
+        let readers = drives.list.iter().map(|drive| reader::start(kind, drive.pace.clone()));
+        let readers = readers.collect::<Result<_>>()?;
+        Ok(Self::with_readers(drives, readers))
+    }
+
+    /// With a reader for each drive.
+    pub fn with_readers(drives: Arc<Drives>, readers: Vec<Box<dyn Reader>>) -> Self {
+        let config = &drives.config;
         let shelf = |_| Shelf {
             experts: (0..config.num_experts).map(|_| None).collect(),
-            recency: Recency::new(config.num_experts),
+            worth: Worth::new(config.num_experts),
         };
-        Self {
-            layout: Layout::new(config),
-            reader,
+        let room = Room { slots: 0, ring: Self::least_ring(config) };
+        let mut experts = Self {
+            reader_name: readers.first().map_or("none", |reader| reader.name()),
+            fetcher: Fetcher::new(Arc::clone(&drives), readers),
             shelves: (0..config.num_hidden_layers).map(shelf).collect(),
-            slots: 0,
-            reads_at_once: config.num_experts_per_token,
-            buffers: 0,
-            spare: Vec::new(),
+            room,
+            lookahead: Lookahead::new(config.num_hidden_layers),
             counts: Counts::default(),
-            checkpoint,
-        }
+            choices: vec![0; config.expert_count()],
+            drives,
+        };
+        experts.resize(room);
+        experts
     }
 
-    /// The memory that one cached expert takes.
+    /// One token's reads in a layer, and half as many guesses.
+    pub fn least_ring(config: &Config) -> usize {
+        (3 * config.num_experts_per_token).div_ceil(2)
+    }
+
+    /// The memory that one expert takes.
     pub fn slot_bytes(config: &Config) -> usize {
-        // Apple Silicon's page size, the largest in use.
-        Layout::new(config).buffer_bytes().next_multiple_of(16 << 10)
+        Buffers::new(&Pieces::new(config)).bytes_each()
     }
 
-    /// The memory needed with no cache: buffers for one token's reads in a layer, and the tables.
-    pub fn least_bytes(config: &Config) -> usize {
+    /// The memory needed with no cache: the least ring, the blocks of stragglers, and the tables.
+    pub fn least_bytes(config: &Config, drives: usize) -> usize {
+        let buffers = Buffers::new(&Pieces::new(config));
+        // A single drive is never asked twice, so only cancelled guesses can straggle.
+        let stragglers = if drives > 1 { drives * fetcher::MOST_READS } else { 8 };
         let tables =
-            config.num_hidden_layers * config.num_experts * (size_of::<Option<Loaded>>() + 16);
-        config.num_experts_per_token * Self::slot_bytes(config) + tables
+            config.num_hidden_layers * config.num_experts * (size_of::<Option<Buffer>>() + 32);
+        Self::least_ring(config) * buffers.bytes_each() + buffers.spare_bytes(stragglers) + tables
+    }
+
+    pub fn drives(&self) -> &Drives {
+        &self.drives
     }
 
     pub fn reader_name(&self) -> &'static str {
-        self.reader.name()
+        self.reader_name
     }
 
     pub fn counts(&self) -> Counts {
-        self.counts
+        let bytes =
+            self.fetcher.with(|scheduler| scheduler.reports().map(|drive| drive.bytes).sum());
+        Counts { bytes, ..self.counts }
     }
 
-    /// Sets how many experts the cache may hold. What no longer fits goes back to the system.
-    pub fn resize_cache(&mut self, slots: usize) {
-        let shrinks = slots < self.slots;
-        self.slots = slots;
-        if shrinks {
-            for layer in self.checkpoint.config.expert_layers() {
-                let shelf = &self.shelves[layer];
-                let kept = shelf
-                    .recency
-                    .keep(self.slots_of(layer), |expert| shelf.experts[expert].is_some());
-                self.evict(layer, |expert| !kept[expert]);
-            }
-            let excess = self.buffers.saturating_sub(slots + self.reads_at_once);
-            self.spare.truncate(self.spare.len() - excess);
-            self.buffers -= excess;
+    pub fn drive_reports(&self) -> Vec<DriveReport> {
+        self.fetcher.with(|scheduler| scheduler.reports().cloned().collect())
+    }
+
+    pub fn take_choices(&mut self) -> Vec<u32> {
+        std::mem::replace(&mut self.choices, vec![0; self.drives.config.expert_count()])
+    }
+
+    /// While the drives have other work, only guesses that are nearly certain are read.
+    pub fn set_drives_busy(&mut self, busy: bool) {
+        self.lookahead.least_chance =
+            if busy { Lookahead::BUSY_DRIVES } else { Lookahead::IDLE_DRIVES };
+    }
+
+    /// What no longer fits goes back to the system.
+    pub fn resize(&mut self, room: Room) {
+        let before = std::mem::replace(&mut self.room, room);
+        self.fetcher.with(|scheduler| scheduler.buffers.limit(room.slots + room.ring));
+        if room.ring < before.ring {
+            self.cancel_reads();
+        }
+        for layer in self.drives.config.expert_layers().filter(|_| room.slots < before.slots) {
+            let shelf = &self.shelves[layer];
+            let kept =
+                shelf.worth.keep(self.slots_of(layer), |expert| shelf.experts[expert].is_some());
+            self.evict(layer, |expert| !kept[expert]);
         }
     }
 
-    /// Makes the buffers for `reads` reads now, on all threads. Clearing fresh pages would otherwise
-    /// fall to the one thread that submits reads, and hold up a fast drive.
-    pub fn reserve(&mut self, reads: usize, progress: &(impl Fn(f64) + Sync)) -> Result<()> {
-        let (count, bytes) = (
-            reads.min(self.slots + self.reads_at_once).saturating_sub(self.buffers),
-            self.layout.buffer_bytes(),
-        );
+    /// Makes up to `count` more buffers now, on all threads. Clearing fresh pages would otherwise
+    /// fall to the threads that submit reads, and hold up a fast drive.
+    pub fn reserve(&mut self, count: usize, progress: &(impl Fn(f64) + Sync)) -> Result<()> {
         // All are mapped first, so that huge pages can span neighbours.
-        let mut buffers =
-            (0..count).map(|_| Pages::for_weights(bytes)).collect::<Result<Vec<_>>>()?;
-        let done = AtomicUsize::new(0);
+        let (mut buffers, mut outcome) = (Vec::new(), Ok(()));
+        self.fetcher.with(|scheduler| {
+            let mut made = std::iter::from_fn(|| scheduler.buffers.make()).take(count);
+            outcome = made.try_for_each(|buffer| buffer.map(|buffer| buffers.push(buffer)));
+        });
+        let (done, total) = (AtomicUsize::new(0), buffers.len());
         buffers.par_iter_mut().for_each(|buffer| {
             buffer.touch();
-            progress((done.fetch_add(1, Ordering::Relaxed) + 1) as f64 / count as f64);
+            progress((done.fetch_add(1, Ordering::Relaxed) + 1) as f64 / total as f64);
         });
-        self.buffers += count;
-        self.spare.append(&mut buffers);
-        Ok(())
+        self.fetcher.with(|scheduler| {
+            buffers.into_iter().for_each(|buffer| scheduler.buffers.release(buffer))
+        });
+        outcome
     }
 
-    /// Starts reading the experts that a pass needs in `layer`. `uses` names each once, with the
-    /// last row that chose it.
-    pub fn deliver(&mut self, layer: usize, uses: &[(usize, usize)]) -> Result<Delivery<'_>> {
-        Delivery::start(self, layer, uses)
+    /// Starts reading the experts that a pass needs in `layer`.
+    pub fn deliver(&mut self, layer: usize, demand: &Demand) -> Delivery<'_> {
+        Delivery::start(self, layer, demand)
+    }
+
+    fn index(&self, layer: usize, number: usize) -> usize {
+        self.drives.config.expert_index(ExpertId { layer, number })
+    }
+
+    fn wishes(&self, layer: usize, numbers: &[usize]) -> Vec<Wish> {
+        let indices = numbers.iter().map(|&number| self.index(layer, number));
+        indices.map(|index| (index, self.drives.holders(index))).collect()
     }
 
     fn slots_of(&self, layer: usize) -> usize {
-        let layers = self.checkpoint.config.expert_layers();
-        recency::share(self.slots, layer - layers.start, layers.len())
+        let layers = self.drives.config.expert_layers();
+        worth::share(self.room.slots, layer - layers.start, layers.len())
     }
 
     fn evict(&mut self, layer: usize, goes: impl Fn(usize) -> bool) {
-        let experts = self.shelves[layer].experts.iter_mut().enumerate();
-        let evicted = experts.filter_map(|(expert, loaded)| loaded.take_if(|_| goes(expert)));
-        self.spare.extend(evicted.map(|loaded| loaded.buffer));
+        self.fetcher.with(|scheduler| self.shelves[layer].evict(&mut scheduler.buffers, goes));
+    }
+
+    fn cancel_reads(&mut self) {
+        self.fetcher.with(|scheduler| {
+            scheduler
+                .need(&[])
+                .into_iter()
+                .for_each(|(_, buffer)| scheduler.buffers.release(buffer));
+        });
     }
 }
 

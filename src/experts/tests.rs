@@ -3,25 +3,44 @@ use std::fs;
 use proptest::prelude::*;
 
 use super::*;
-use crate::checkpoint::fixtures::{miniature, truncate, write};
-use crate::io::ReaderKind;
+use crate::checkpoint::fixtures::{miniature, truncate, write_as};
+use crate::checkpoint::synth::Layout;
+use crate::install::tests::install;
 use crate::kernels::testing::seeded;
 
-fn open(root: &std::path::Path, kind: ReaderKind) -> Experts {
-    Experts::new(Arc::new(Checkpoint::open(root).unwrap()), Reader::new(kind).unwrap())
+fn open(kind: ReaderKind) -> (tempfile::TempDir, Experts) {
+    let model = write_as(Layout::Deltafin, miniature(), 1);
+    let store = Experts::new(install(model.path(), &[]).unwrap().drives, kind).unwrap();
+    (model, store)
 }
 
-/// The experts delivered, in ascending order, each checked against the bytes of its shard.
-fn fetch(store: &mut Experts, layer: usize, wanted: &[usize]) -> Result<Vec<usize>> {
-    let checkpoint = Arc::clone(&store.checkpoint);
-    let shard = fs::read(checkpoint.expert(layer, 0)[0].file.path()).unwrap();
-    let mut delivery = store.deliver(layer, &Vec::from_iter(wanted.iter().copied().zip(0..)))?;
+fn resize(store: &mut Experts, slots: usize) {
+    store.resize(Room { slots, ring: Experts::least_ring(&store.drives.config) });
+}
+
+/// The experts delivered, in ascending order, each checked against the bytes of its file.
+fn fetch(
+    store: &mut Experts,
+    layer: usize,
+    wanted: &[usize],
+    guessed: &[usize],
+) -> Result<Vec<usize>> {
+    let (drives, mut demand) = (Arc::clone(&store.drives), Demand::new(11));
+    demand.add_row(wanted.iter().copied(), true);
+    let mut delivery = store.deliver(layer, &demand);
+    delivery.look_ahead(1, || vec![guessed.to_vec()]);
     let mut delivered = Vec::new();
     while let Some(batch) = delivery.next_batch()? {
         for (number, expert) in batch {
-            for (part, matrix) in [(0, expert.gate), (2, expert.down), (4, expert.up)] {
-                let stored = &shard[checkpoint.expert(layer, number)[part].start as usize..];
-                assert!(stored.starts_with(matrix.codes().as_flattened()), "expert {number}");
+            let file =
+                fs::read(drives.list[0].directory.file_path(ExpertId { layer, number })).unwrap();
+            for (matrix, stored) in
+                [expert.gate, expert.down, expert.up].iter().zip(file.chunks(file.len() / 3))
+            {
+                assert!(
+                    stored.starts_with(matrix.panel(0).codes().as_flattened()),
+                    "expert {number}"
+                );
             }
             delivered.push(number);
         }
@@ -32,34 +51,53 @@ fn fetch(store: &mut Experts, layer: usize, wanted: &[usize]) -> Result<Vec<usiz
 
 #[test]
 fn only_what_the_cache_lacks_is_read() {
-    let model = write(miniature(), 1);
-    let mut store = open(model.path(), ReaderKind::Auto);
-    store.resize_cache(2 * 4);
+    let (_model, mut store) = open(ReaderKind::Auto);
+    resize(&mut store, 2 * 4);
     let mut reads = |layer, wanted: &[usize]| {
         let before = store.counts();
-        fetch(&mut store, layer, wanted).unwrap();
+        fetch(&mut store, layer, wanted, &[]).unwrap();
         (store.counts() - before).reads
     };
-    assert_eq!(reads(1, &[0, 1, 2, 3, 4, 5, 6, 7, 8]), 9);
+    assert_eq!(reads(1, &[5, 6, 7, 8]), 4);
     assert_eq!(reads(2, &[5, 6, 7]), 3, "each layer has its own share");
-    assert_eq!(reads(1, &[8, 7, 6, 5]), 0, "the last rows' experts stayed");
+    assert_eq!(reads(1, &[0, 1, 2, 3, 4, 5, 6, 7, 8]), 5);
+    assert_eq!(reads(1, &[8, 7, 6]), 0, "those used twice stayed");
     assert_eq!(reads(1, &[0]), 1);
-    assert_eq!(reads(1, &[5, 6, 7, 8]), 1, "only the least recent one went");
+    assert_eq!(reads(1, &[5, 6, 7, 8]), 1, "only the least worthy one went");
+}
+
+#[test]
+fn a_right_guess_is_read_before_it_is_needed_and_only_once() {
+    let (_model, mut store) = open(ReaderKind::Auto);
+    let expert_bytes = store.drives.pieces.expert_bytes() as u64;
+    fetch(&mut store, 1, &[0], &[4]).unwrap();
+    while store.counts().bytes < 2 * expert_bytes {
+        std::thread::yield_now();
+    }
+    assert_eq!(fetch(&mut store, 2, &[4], &[]).unwrap(), [4]);
+    assert_eq!(store.counts(), Counts { reads: 2, bytes: 2 * expert_bytes, hits: 0 });
 }
 
 #[test]
 fn a_failed_read_names_its_expert_and_leaves_the_store_usable() {
     for kind in [ReaderKind::Auto, ReaderKind::Threads] {
-        let model = write(miniature(), 1);
-        let mut store = open(model.path(), kind);
-        store.resize_cache(4);
+        let (model, mut store) = open(kind);
+        resize(&mut store, 4);
         let all = Vec::from_iter(0..11);
-        let restore = truncate(&model.path().join("model-00002-of-000004.safetensors"));
-        let message = format!("{:#}", fetch(&mut store, 1, &all).unwrap_err());
-        assert!(message.contains("of layer 1") && message.contains("model-00002"), "{message}");
+        let restore = truncate(&model.path().join("k3-experts/L2-E6.bin"));
+        fetch(&mut store, 1, &all, &[6]).expect("a failed guess is no error");
+        let message = format!("{:#}", fetch(&mut store, 2, &all, &[]).unwrap_err());
+        assert!(
+            message.contains("expert 6 of layer 2") && message.contains("L2-E6.bin"),
+            "{message}"
+        );
         restore();
-        assert_eq!(fetch(&mut store, 1, &all).unwrap(), all);
+        assert_eq!(fetch(&mut store, 2, &all, &[]).unwrap(), all);
     }
+}
+
+fn some_experts() -> impl Strategy<Value = Vec<usize>> {
+    prop::sample::subsequence(Vec::from_iter(0..11), 1..=11)
 }
 
 proptest! {
@@ -68,17 +106,16 @@ proptest! {
     #[test]
     fn each_wanted_expert_comes_once_and_buffers_stay_within_the_plan(
         threads: bool,
-        passes in prop::collection::vec((0..25usize, 1..3usize, prop::sample::subsequence(Vec::from_iter(0..11), 1..=11)), 30),
+        passes in prop::collection::vec((0..25usize, 1..3usize, some_experts(), some_experts()), 30),
     ) {
-        let model = write(miniature(), 1);
-        let mut store = open(model.path(), if threads { ReaderKind::Threads } else { ReaderKind::Auto });
-        for (slots, layer, wanted) in passes {
-            store.resize_cache(slots);
+        let (_model, mut store) = open(if threads { ReaderKind::Threads } else { ReaderKind::Auto });
+        for (slots, layer, wanted, guessed) in passes {
+            resize(&mut store, slots);
             store.reserve(wanted[0], &|_| {}).unwrap();
-            prop_assert_eq!(fetch(&mut store, layer, &wanted).unwrap(), wanted);
+            prop_assert_eq!(fetch(&mut store, layer, &wanted, &guessed).unwrap(), wanted);
             let cached = store.shelves.iter().flat_map(|shelf| &shelf.experts).flatten().count();
-            prop_assert!(cached <= slots && store.buffers <= slots + store.reads_at_once);
-            prop_assert_eq!(cached + store.spare.len(), store.buffers);
+            let (buffers, _) = store.fetcher.with(|scheduler| scheduler.buffers.counts());
+            prop_assert!(cached <= slots && buffers <= slots + store.room.ring);
         }
     }
 }

@@ -18,6 +18,15 @@ pub fn write_atomically(
     path: &Path,
     fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> io::Result<()> {
+    write_checked(path, fill, |_| Ok(()))
+}
+
+/// As [`write_atomically`], but `check` may read the flushed file back and stop the rename.
+pub fn write_checked(
+    path: &Path,
+    fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    check: impl FnOnce(&Path) -> io::Result<()>,
+) -> io::Result<()> {
     let directory = path.parent().unwrap_or(Path::new("."));
     let mut part = tempfile::Builder::new().suffix(PART_SUFFIX).tempfile_in(directory)?;
     // The lock marks the part as alive. Some filesystems have no locks, which is no reason to stop.
@@ -25,6 +34,7 @@ pub fn write_atomically(
     fill(part.as_file_mut())?;
     part.as_file().sync_data()?;
     forget_cached(part.as_file(), 0, 0);
+    check(part.path())?;
     part.persist(path)?;
     Ok(())
 }

@@ -54,8 +54,14 @@ pub struct DirectFile {
 }
 
 impl DirectFile {
-    pub fn open(path: &Path) -> io::Result<Self> {
-        let file = File::open(path)?;
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).map_err(|error| {
+            let remedy = match error.raw_os_error() {
+                Some(libc::EMFILE) => "Raise the limit on open files with `ulimit -n`",
+                _ => "Check that its drive is connected, and that the file is there and readable",
+            };
+            anyhow!("cannot open {}: {error}.\n{remedy}.", path.display())
+        })?;
         let direct = set_direct(&file, true);
         if !direct {
             note_buffered(path);

@@ -1,14 +1,23 @@
 //! Memory, files and reads: everything that talks to the operating system.
 
 mod atomic;
+mod cgroup;
 mod direct;
+mod pace;
 mod pages;
-mod reader;
+pub mod reader;
 pub mod system;
 mod text_file;
+mod watch;
 
-pub use atomic::{create_private_dir, remove_abandoned_parts, write_atomically};
+pub use atomic::{create_private_dir, remove_abandoned_parts, write_atomically, write_checked};
 pub use direct::{ALIGNMENT, DirectFile, Extent};
+pub use pace::{Pace, Paces};
 pub use pages::Pages;
-pub use reader::{Completion, Reader, ReaderKind, Request};
 pub use text_file::read_text;
+pub use watch::{PATIENCE, Pulse, Watched, silent_drive};
+
+/// XXH3, for our own checks against damage.
+pub fn checksum(bytes: &[u8]) -> u64 {
+    twox_hash::XxHash3_64::oneshot(bytes)
+}

@@ -1,63 +1,127 @@
 //! Page-aligned memory that goes back to the system when dropped.
 
 use std::ops::{Deref, DerefMut};
+use std::{io, mem, ptr, slice};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use bytemuck::Pod;
-use memmap2::MmapMut;
 
 /// Zeroed, page-aligned bytes. Unlike the heap's, their release is certain, which the memory plan
 /// relies on.
 #[derive(Debug)]
-pub struct Pages(MmapMut);
+pub struct Pages {
+    /// This value alone owns the mapping from here to the end of the last page of `bytes`.
+    start: *mut u8,
+    bytes: usize,
+}
+
+// SAFETY: it owns its memory as a `Box<[u8]>` does.
+unsafe impl Send for Pages {}
+// SAFETY: as above.
+unsafe impl Sync for Pages {}
 
 impl Pages {
-    pub fn new(bytes: usize) -> Result<Self> {
-        let map = MmapMut::map_anon(bytes).with_context(|| {
-            format!(
-                "the system refused {bytes} more bytes of memory. Close other programs, or set a \
-                 lower --memory"
-            )
-        })?;
-        Ok(Self(map))
+    /// The memory that `bytes` really take.
+    pub fn rounded(bytes: usize) -> usize {
+        // SAFETY: `sysconf` takes no pointers.
+        bytes.max(1).next_multiple_of(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize)
     }
 
-    /// Memory for weights, which are swept once per token.
+    pub fn new(bytes: usize) -> Result<Self> {
+        let (access, kind) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
+        // SAFETY: a new mapping at an address of the system's choice touches nothing that exists.
+        let start =
+            unsafe { libc::mmap(ptr::null_mut(), Self::rounded(bytes), access, kind, -1, 0) };
+        ensure!(
+            start != libc::MAP_FAILED,
+            "the system refused {bytes} more bytes of memory: {}.\nClose other programs, or set a \
+             lower --memory.",
+            io::Error::last_os_error()
+        );
+        Ok(Self { start: start.cast(), bytes })
+    }
+
+    /// Memory for weights, which are swept once per token. A refusal of either hint costs speed only.
     pub fn for_weights(bytes: usize) -> Result<Self> {
         let pages = Self::new(bytes)?;
-        // Both are hints: a refusal costs speed only.
         #[cfg(target_os = "linux")]
-        let _ = pages.0.advise(memmap2::Advice::HugePage);
+        // SAFETY: the range is ours, and the advice leaves its content alone.
+        let _ = unsafe { libc::madvise(pages.start.cast(), bytes, libc::MADV_HUGEPAGE) };
         // macOS would otherwise compress weights that have been idle for a moment.
         #[cfg(target_os = "macos")]
-        let _ = pages.0.lock();
+        // SAFETY: the range is ours, and locking leaves its content alone.
+        let _ = unsafe { libc::mlock(pages.start.cast(), bytes) };
         Ok(pages)
+    }
+
+    /// Neighbours in one mapping, so that huge pages can span them, each with an owner of its own.
+    pub fn side_by_side(sizes: &[usize]) -> Result<Vec<Self>> {
+        assert!(!sizes.is_empty());
+        let whole = Self::for_weights(sizes.iter().copied().map(Self::rounded).sum())?;
+        let mut next = whole.start;
+        // Its pages pass to the parts, which cover them exactly.
+        mem::forget(whole);
+        let part = |&bytes: &usize| {
+            let start = next;
+            next = start.wrapping_add(Self::rounded(bytes));
+            Self { start, bytes }
+        };
+        Ok(sizes.iter().map(part).collect())
     }
 
     /// Makes the system supply every page now instead of at its first use.
     pub fn touch(&mut self) {
-        self.0.iter_mut().step_by(super::ALIGNMENT).for_each(|byte| *byte = 0);
+        self.iter_mut().step_by(super::ALIGNMENT).for_each(|byte| *byte = 0);
     }
 
     pub fn view<T: Pod>(&self) -> &[T] {
-        bytemuck::cast_slice(&self.0)
+        bytemuck::cast_slice(self)
     }
 
     pub fn view_mut<T: Pod>(&mut self) -> &mut [T] {
-        bytemuck::cast_slice_mut(&mut self.0)
+        bytemuck::cast_slice_mut(self)
     }
 }
 
 impl Deref for Pages {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
-        &self.0
+        // SAFETY: the bytes are mapped, initialised and ours until we are dropped.
+        unsafe { slice::from_raw_parts(self.start, self.bytes) }
     }
 }
 
 impl DerefMut for Pages {
+    #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0
+        // SAFETY: as in `deref`, and we are borrowed exclusively.
+        unsafe { slice::from_raw_parts_mut(self.start, self.bytes) }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: these pages are ours alone, and nothing borrows them any longer.
+        unsafe { libc::munmap(self.start.cast(), Self::rounded(self.bytes)) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neighbours_are_aligned_apart_and_outlive_each_other() {
+        let mut parts = Pages::side_by_side(&[5, 70_000, 0, 4096]).unwrap();
+        parts.iter_mut().zip(1..).for_each(|(part, mark)| part.fill(mark));
+        assert!(parts.iter().all(|part| part.as_ptr().addr().is_multiple_of(Pages::rounded(1))));
+        parts.remove(1);
+        assert_eq!(
+            parts.iter().flat_map(|part| part.to_vec()).collect::<Vec<_>>(),
+            [&[1; 5][..], &[4; 4096]].concat()
+        );
     }
 }

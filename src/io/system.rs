@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
+use super::cgroup;
+
 pub struct Memory {
     /// What this process holds now.
     pub resident_bytes: u64,
@@ -19,16 +21,10 @@ pub fn memory() -> Memory {
     let mut system = System::new();
     system.refresh_memory();
     let (resident_bytes, virtual_bytes) = own_memory(&mut system).unwrap_or_default();
-    let container = system.cgroup_limits().map(|limits| {
-        // The container's page cache is counted as used, but gives way.
-        limits.total_memory.saturating_sub(limits.rss) + resident_bytes
-    });
-    let [data, address_space] = [libc::RLIMIT_DATA, libc::RLIMIT_AS].map(|resource| {
-        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-        // SAFETY: `limit` is a valid place for the one struct that the call writes.
-        unsafe { libc::getrlimit(resource, &mut limit) };
-        limit.rlim_cur
-    });
+    let container =
+        cgroup::headroom_bytes(Path::new("/")).map(|left| left.saturating_add(resident_bytes));
+    let [data, address_space] =
+        [libc::RLIMIT_DATA, libc::RLIMIT_AS].map(|resource| soft_limit(resource as _));
     let usable_bytes = (system.available_memory() + resident_bytes)
         .min(container.unwrap_or(u64::MAX))
         .min(data)
@@ -53,6 +49,30 @@ pub fn free_disk_bytes(path: &Path) -> Option<u64> {
     }?;
     let bytes = u128::from(stats.f_bavail) * u128::from(stats.f_frsize);
     (stats.f_blocks > 0).then_some(bytes as u64)
+}
+
+/// Raises the limit on open files as far as the system lets us. A Mac's shell starts with 256.
+pub fn allow_open_files() {
+    const WANTED: libc::rlim_t = 4096;
+    let mut limit = libc::rlimit { rlim_cur: WANTED, rlim_max: WANTED };
+    // SAFETY: `limit` is a valid place for the one struct that each call writes or reads.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+        limit.rlim_cur = limit.rlim_cur.max(WANTED).min(limit.rlim_max);
+        libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+    }
+}
+
+/// The most files that may be open at once.
+pub fn open_file_limit() -> usize {
+    soft_limit(libc::RLIMIT_NOFILE as _).try_into().unwrap_or(usize::MAX)
+}
+
+fn soft_limit(resource: libc::c_int) -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: `limit` is a valid place for the one struct that the call writes.
+    unsafe { libc::getrlimit(resource as _, &mut limit) };
+    limit.rlim_cur
 }
 
 /// `MILLRACE_HOME`, by default `millrace` in the platform's data directory.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Matrix, Mxfp4, Precision};
+use super::{Matrix, Mxfp4Runs, Precision};
 
 /// Something that holds weights, activations and state, and computes on many rows at once.
 ///
@@ -166,11 +166,10 @@ pub struct Choice {
 }
 
 /// An expert's three matrices, in host memory as they were read.
-#[derive(Clone, Copy)]
 pub struct Expert<'a> {
-    pub gate: Mxfp4<'a>,
-    pub up: Mxfp4<'a>,
-    pub down: Mxfp4<'a>,
+    pub gate: Mxfp4Runs<'a>,
+    pub up: Mxfp4Runs<'a>,
+    pub down: Mxfp4Runs<'a>,
 }
 
 /// A row that chose an expert, and which of its choices that was.

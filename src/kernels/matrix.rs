@@ -1,5 +1,7 @@
 //! A trunk matrix in host memory, packed for the kernels.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use rayon::prelude::*;
 
@@ -48,33 +50,32 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    /// Rows that [`Matrix::fill`] takes together.
-    pub const ROW_MULTIPLE: usize = PANEL;
-
     pub fn zeros(precision: Precision, rows: usize, columns: usize) -> Result<Self> {
         assert!(columns.is_multiple_of(BLOCK));
         let pages = Pages::for_weights(precision.matrix_bytes(rows, columns))?;
         Ok(Self { precision, rows, columns, pages })
     }
 
-    /// Packs released BF16 rows from `first_row` on, in parallel. Returns false if a weight is not
-    /// finite, or too large for its block's scale.
+    /// Packs all released rows in parallel, and returns what [`Stretch::pack`] does.
     #[must_use]
-    pub fn fill(&mut self, kernels: Kernels, first_row: usize, bf16: &[u8]) -> bool {
-        assert!(first_row.is_multiple_of(PANEL));
-        let (precision, columns) = (self.precision, self.columns);
-        let panels = self.pages[precision.bytes(first_row, columns)..]
-            .par_chunks_mut(precision.bytes(PANEL, columns));
-        let pack = |(panel, rows): (&mut [u8], &[[u8; 2]])| {
-            kernels.vectorize(
-                #[inline(always)]
-                || match precision {
-                    Precision::Int8 => Int8Block::pack(rows, bytemuck::cast_slice_mut(panel)),
-                    Precision::Bf16 => Bf16Column::pack(rows, bytemuck::cast_slice_mut(panel)),
-                },
-            )
-        };
-        panels.zip(bf16.as_chunks().0.par_chunks(PANEL * columns)).all(pack)
+    pub fn fill(&mut self, kernels: Kernels, bf16: &[u8]) -> bool {
+        let rows = bf16.par_chunks(2 * PANEL * self.columns);
+        self.stretches(PANEL).zip(rows).all(|(stretch, rows)| stretch.pack(kernels, rows))
+    }
+
+    /// Cuts the matrix every `rows` rows, a whole number of panels, to be packed apart.
+    pub fn stretches(&mut self, rows: usize) -> impl IndexedParallelIterator<Item = Stretch<'_>> {
+        assert!(rows.is_multiple_of(PANEL));
+        let (precision, all, columns) = (self.precision, self.rows, self.columns);
+        let panels = &mut self.pages[..precision.bytes(all, columns)];
+        panels.par_chunks_mut(precision.bytes(rows, columns)).enumerate().map(
+            move |(index, panels)| Stretch {
+                rows: index * rows..all.min((index + 1) * rows),
+                precision,
+                columns,
+                panels,
+            },
+        )
     }
 
     pub fn precision(&self) -> Precision {
@@ -109,5 +110,32 @@ impl Matrix {
     fn panel(&self, index: usize) -> &[u8] {
         let bytes = self.precision.bytes(PANEL, self.columns);
         &self.pages[index * bytes..][..bytes]
+    }
+}
+
+pub struct Stretch<'a> {
+    pub rows: Range<usize>,
+    precision: Precision,
+    columns: usize,
+    panels: &'a mut [u8],
+}
+
+impl Stretch<'_> {
+    /// Packs its released BF16 rows. Returns false if a weight is not finite, or too large for its
+    /// block's scale.
+    #[must_use]
+    pub fn pack(self, kernels: Kernels, bf16: &[u8]) -> bool {
+        let panels = self.panels.chunks_mut(self.precision.bytes(PANEL, self.columns));
+        panels.zip(bf16.as_chunks().0.chunks(PANEL * self.columns)).all(|(panel, rows)| {
+            // It may have held another matrix.
+            panel.fill(0);
+            kernels.vectorize(
+                #[inline(always)]
+                || match self.precision {
+                    Precision::Int8 => Int8Block::pack(rows, bytemuck::cast_slice_mut(panel)),
+                    Precision::Bf16 => Bf16Column::pack(rows, bytemuck::cast_slice_mut(panel)),
+                },
+            )
+        })
     }
 }

@@ -11,6 +11,6 @@ pub mod testing;
 
 pub use cpu::{Cpu, Widths};
 pub use device::*;
-pub use formats::{BLOCK, Mxfp4, bf16_to_f32};
+pub use formats::{BLOCK, Mxfp4Runs, PANEL, bf16_to_f32};
 pub use matrix::{Matrix, Precision};
 pub use sets::{KernelChoice, Kernels};

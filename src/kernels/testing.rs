@@ -43,7 +43,7 @@ pub fn packed(kernels: Kernels, precision: Precision, weights: &[f32], columns: 
     let released: Vec<u8> =
         weights.iter().flat_map(|&weight| bf16::from_f32(weight).to_le_bytes()).collect();
     let mut matrix = Matrix::zeros(precision, weights.len() / columns, columns).unwrap();
-    assert!(matrix.fill(kernels, 0, &released));
+    assert!(matrix.fill(kernels, &released));
     matrix
 }
 

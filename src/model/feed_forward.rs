@@ -3,42 +3,55 @@
 use anyhow::Result;
 
 use super::source::Weights;
-use crate::experts::Experts;
+use super::spine::{Slot, Spine};
+use crate::experts::{Demand, Experts};
 use crate::kernels::{Assignment, Choice, Device, ExpertWork, Precision, Routing, Situ};
 
-pub struct Mlp<D: Device> {
-    gate_proj: D::Matrix,
-    up_proj: D::Matrix,
-    down_proj: D::Matrix,
+pub struct Mlp {
+    gate_proj: Slot,
+    up_proj: Slot,
+    down_proj: Slot,
     situ: Situ,
 }
 
-impl<D: Device> Mlp<D> {
-    pub fn new(weights: &Weights<D>) -> Result<Self> {
-        Ok(Self {
-            gate_proj: weights.matrix("gate_proj")?,
-            up_proj: weights.matrix("up_proj")?,
-            down_proj: weights.matrix("down_proj")?,
+impl Mlp {
+    pub fn new<D: Device>(weights: &Weights<D>) -> Self {
+        Self {
+            gate_proj: weights.slot("gate_proj"),
+            up_proj: weights.slot("up_proj"),
+            down_proj: weights.slot("down_proj"),
             situ: Situ {
                 gate_beta: weights.config.activation_situ_beta,
                 up_beta: weights.config.activation_situ_linear_beta,
             },
-        })
+        }
     }
 
-    pub fn forward(&self, d: &D, x: &D::Rows) -> D::Rows {
-        let inner = d.situ(d.linear(&self.gate_proj, x), &d.linear(&self.up_proj, x), self.situ);
-        d.linear(&self.down_proj, &inner)
+    pub fn forward<D: Device>(&self, d: &D, w: &Spine<D>, x: &D::Rows) -> D::Rows {
+        let inner =
+            d.situ(d.linear(&w[self.gate_proj], x), &d.linear(&w[self.up_proj], x), self.situ);
+        d.linear(&w[self.down_proj], &inner)
     }
+}
+
+/// A pass as the mixture sees it.
+pub struct Tiles<'a, D: Device> {
+    pub count: usize,
+    /// Makes a tile's input.
+    pub input: &'a dyn Fn(usize) -> D::Rows,
+    /// The rows that end a sequence, ascending.
+    pub last_rows: &'a [usize],
+    /// What the next layer would choose for the first tile as it stands.
+    pub guess: &'a dyn Fn() -> Vec<Vec<Choice>>,
 }
 
 pub struct Moe<D: Device> {
     gate: D::Matrix,
     e_score_correction_bias: D::Vector,
-    routed_expert_down_proj: D::Matrix,
+    routed_expert_down_proj: Slot,
     routed_expert_norm: D::Vector,
-    routed_expert_up_proj: D::Matrix,
-    shared_experts: Mlp<D>,
+    routed_expert_up_proj: Slot,
+    shared_experts: Mlp,
     routing: Routing,
     precision: Precision,
     layer: usize,
@@ -53,10 +66,10 @@ impl<D: Device> Moe<D> {
         Ok(Self {
             gate: weights.matrix("gate")?,
             e_score_correction_bias: weights.vector("gate.e_score_correction_bias")?,
-            routed_expert_down_proj: weights.matrix("routed_expert_down_proj")?,
+            routed_expert_down_proj: weights.slot("routed_expert_down_proj"),
             routed_expert_norm: weights.vector("routed_expert_norm.weight")?,
-            routed_expert_up_proj: weights.matrix("routed_expert_up_proj")?,
-            shared_experts: Mlp::new(&weights.within("shared_experts"))?,
+            routed_expert_up_proj: weights.slot("routed_expert_up_proj"),
+            shared_experts: Mlp::new(&weights.within("shared_experts")),
             routing: Routing {
                 top_k: config.num_experts_per_token,
                 scaling: config.routed_scaling_factor,
@@ -69,35 +82,41 @@ impl<D: Device> Moe<D> {
         })
     }
 
-    /// Takes all tiles of a pass, so that each expert is read once for all its rows. `input` makes a
-    /// tile's input, and the results come one by one; only expert outputs are held for all rows.
+    pub fn route(&self, d: &D, x: &D::Rows) -> Result<Vec<Vec<Choice>>> {
+        d.route(&d.linear(&self.gate, x), &self.e_score_correction_bias, self.routing)
+    }
+
+    /// Takes all tiles of a pass, so that each expert is read once for all its rows. The results
+    /// come one by one; only expert outputs are held for all rows.
     pub fn forward<'a>(
         &'a self,
         d: &'a D,
-        tiles: usize,
-        input: &dyn Fn(usize) -> D::Rows,
+        w: &'a Spine<D>,
+        Tiles { count, input, last_rows, guess }: Tiles<D>,
         experts: &mut Experts,
     ) -> Result<impl Iterator<Item = D::Rows> + use<'a, D>> {
-        let route = |tile| {
-            d.route(
-                &d.linear(&self.gate, &input(tile)),
-                &self.e_score_correction_bias,
-                self.routing,
-            )
-        };
-        let choices = (0..tiles).map(route).collect::<Result<Vec<_>>>()?;
+        let choices =
+            (0..count).map(|tile| self.route(d, &input(tile))).collect::<Result<Vec<_>>>()?;
+        let mut demand = Demand::new(self.experts);
+        for (row, choices) in choices.iter().flatten().enumerate() {
+            demand.add_row(
+                choices.iter().map(|choice| choice.expert),
+                last_rows.binary_search(&row).is_ok(),
+            );
+        }
+        let mut delivery = experts.deliver(self.layer, &demand);
+        let numbers = |row: Vec<Choice>| row.iter().map(|choice| choice.expert).collect();
+        delivery.look_ahead(choices[0].len(), || guess().into_iter().map(numbers).collect());
         let assignments = self.assign(&choices);
-        let last_row = |(expert, rows): (usize, &Vec<Assignment>)| {
-            rows.last().map(|last| (expert, last.tile * d.tile_rows() + last.row))
-        };
-        let uses: Vec<_> = assignments.iter().enumerate().filter_map(last_row).collect();
-        let mut delivery = experts.deliver(self.layer, &uses)?;
 
         // All that needs no routed expert runs while the reads are in flight.
-        let (z, shared): (Vec<_>, Vec<_>) = (0..tiles)
+        let (z, shared): (Vec<_>, Vec<_>) = (0..count)
             .map(input)
             .map(|x| {
-                (d.linear(&self.routed_expert_down_proj, &x), self.shared_experts.forward(d, &x))
+                (
+                    d.linear(&w[self.routed_expert_down_proj], &x),
+                    self.shared_experts.forward(d, w, &x),
+                )
             })
             .unzip();
         let mut outputs: Vec<_> = choices
@@ -118,7 +137,7 @@ impl<D: Device> Moe<D> {
         Ok(outputs.into_iter().zip(choices).zip(shared).map(move |((outputs, choices), shared)| {
             let y =
                 d.rms_norm(&d.combine(&outputs, &choices), &self.routed_expert_norm, self.epsilon);
-            let mut out = d.linear(&self.routed_expert_up_proj, &y);
+            let mut out = d.linear(&w[self.routed_expert_up_proj], &y);
             d.add(&mut out, &shared);
             out
         }))

@@ -4,18 +4,19 @@ use anyhow::Result;
 
 use super::sequence::Runs;
 use super::source::{Weights, transposed};
+use super::spine::{Slot, Spine};
 use crate::checkpoint::Config;
 use crate::kernels::{DeltaInputs, DeltaShape, DeltaWeights, Device};
 
 pub struct Kda<D: Device> {
-    qkv_proj: [D::Matrix; 3],
-    f_a_proj: D::Matrix,
-    f_b_proj: D::Matrix,
-    b_proj: D::Matrix,
+    qkv_proj: [Slot; 3],
+    f_a_proj: Slot,
+    f_b_proj: Slot,
+    b_proj: Slot,
     rule: DeltaWeights<D::Vector>,
     o_norm: D::Vector,
-    g_proj: D::Matrix,
-    o_proj: D::Matrix,
+    g_proj: Slot,
+    o_proj: Slot,
     epsilon: f32,
 }
 
@@ -32,14 +33,10 @@ impl<D: Device> Kda<D> {
             Ok(weights.device.vector(transposed(&by_channel, shape.taps).collect()))
         };
         Ok(Self {
-            qkv_proj: [
-                weights.matrix("q_proj")?,
-                weights.matrix("k_proj")?,
-                weights.matrix("v_proj")?,
-            ],
-            f_a_proj: weights.matrix("f_a_proj")?,
-            f_b_proj: weights.matrix("f_b_proj")?,
-            b_proj: weights.matrix("b_proj")?,
+            qkv_proj: [weights.slot("q_proj"), weights.slot("k_proj"), weights.slot("v_proj")],
+            f_a_proj: weights.slot("f_a_proj"),
+            f_b_proj: weights.slot("f_b_proj"),
+            b_proj: weights.slot("b_proj"),
             rule: DeltaWeights {
                 shape,
                 convolutions: [convolution("q")?, convolution("k")?, convolution("v")?],
@@ -49,18 +46,18 @@ impl<D: Device> Kda<D> {
                 gate_lower_bound: weights.config.linear_attn_config.gate_lower_bound,
             },
             o_norm: weights.vector("o_norm.weight")?,
-            g_proj: weights.matrix("g_proj")?,
-            o_proj: weights.matrix("o_proj")?,
+            g_proj: weights.slot("g_proj"),
+            o_proj: weights.slot("o_proj"),
             epsilon: weights.config.rms_norm_eps,
         })
     }
 
-    pub fn forward(&self, d: &D, x: &D::Rows, mut runs: Runs<D>) -> D::Rows {
+    pub fn forward(&self, d: &D, w: &Spine<D>, x: &D::Rows, mut runs: Runs<D>) -> D::Rows {
         let shape = self.rule.shape;
         let inputs = DeltaInputs {
-            qkv: self.qkv_proj.each_ref().map(|projection| d.linear(projection, x)),
-            f: d.linear(&self.f_b_proj, &d.linear(&self.f_a_proj, x)),
-            beta: d.linear(&self.b_proj, x),
+            qkv: self.qkv_proj.map(|projection| d.linear(&w[projection], x)),
+            f: d.linear(&w[self.f_b_proj], &d.linear(&w[self.f_a_proj], x)),
+            beta: d.linear(&w[self.b_proj], x),
         };
         let mut o = d.zeros(runs.rows(), shape.heads * shape.head_dim);
         runs.advance(|rows, state| {
@@ -68,7 +65,7 @@ impl<D: Device> Kda<D> {
             d.delta_rule(&self.rule, &inputs, rows, state, &mut o);
         });
         drop(inputs);
-        let o = d.gate(d.rms_norm(&o, &self.o_norm, self.epsilon), &d.linear(&self.g_proj, x));
-        d.linear(&self.o_proj, &o)
+        let o = d.gate(d.rms_norm(&o, &self.o_norm, self.epsilon), &d.linear(&w[self.g_proj], x));
+        d.linear(&w[self.o_proj], &o)
     }
 }

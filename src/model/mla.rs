@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::sequence::Runs;
 use super::source::{Weights, transposed};
+use super::spine::{Slot, Spine};
 use crate::checkpoint::IndexerConfig;
 use crate::kernels::{Device, IndexQueries, Past, Queries};
 
@@ -14,17 +15,17 @@ use crate::kernels::{Device, IndexQueries, Past, Queries};
 const LATENT_EPSILON: f32 = 1e-6;
 
 pub struct Mla<D: Device> {
-    q_a_proj: D::Matrix,
+    q_a_proj: Slot,
     q_a_layernorm: D::Vector,
-    q_b_proj: D::Matrix,
-    kv_a_proj_with_mqa: D::Matrix,
+    q_b_proj: Slot,
+    kv_a_proj_with_mqa: Slot,
     kv_a_layernorm: D::Vector,
     /// The key rows of `kv_b_proj`, transposed within each head.
     query_to_latent: D::Matrix,
     /// Its value rows.
     latent_to_value: D::Matrix,
-    g_proj: D::Matrix,
-    o_proj: D::Matrix,
+    g_proj: Slot,
+    o_proj: Slot,
     indexer: Option<Indexer<D>>,
     heads: usize,
     latent: usize,
@@ -54,13 +55,13 @@ impl<D: Device> Mla<D> {
                 heads().flat_map(|(_, values)| values).copied().collect(),
                 latent,
             )?,
-            q_a_proj: weights.matrix("q_a_proj")?,
+            q_a_proj: weights.slot("q_a_proj"),
             q_a_layernorm: weights.vector("q_a_layernorm.weight")?,
-            q_b_proj: weights.matrix("q_b_proj")?,
-            kv_a_proj_with_mqa: weights.matrix("kv_a_proj_with_mqa")?,
+            q_b_proj: weights.slot("q_b_proj"),
+            kv_a_proj_with_mqa: weights.slot("kv_a_proj_with_mqa"),
             kv_a_layernorm: weights.vector("kv_a_layernorm.weight")?,
-            g_proj: weights.matrix("g_proj")?,
-            o_proj: weights.matrix("o_proj")?,
+            g_proj: weights.slot("g_proj"),
+            o_proj: weights.slot("o_proj"),
             indexer: config
                 .indexer(layer)
                 .map(|indexer| Indexer::new(&weights.within("indexer"), indexer))
@@ -72,9 +73,9 @@ impl<D: Device> Mla<D> {
         })
     }
 
-    pub fn forward(&self, d: &D, x: &D::Rows, mut runs: Runs<D>) -> D::Rows {
+    pub fn forward(&self, d: &D, w: &Spine<D>, x: &D::Rows, mut runs: Runs<D>) -> D::Rows {
         let (entry, query) = (self.latent + self.shared, self.key + self.shared);
-        let z = d.linear(&self.kv_a_proj_with_mqa, x);
+        let z = d.linear(&w[self.kv_a_proj_with_mqa], x);
         let c =
             d.rms_norm(&d.slice(&z, entry, 0..self.latent), &self.kv_a_layernorm, LATENT_EPSILON);
         // The config calls this part "rope", but nothing is rotated.
@@ -87,8 +88,8 @@ impl<D: Device> Mla<D> {
             }
         });
 
-        let u = d.rms_norm(&d.linear(&self.q_a_proj, x), &self.q_a_layernorm, LATENT_EPSILON);
-        let q = d.linear(&self.q_b_proj, &u);
+        let u = d.rms_norm(&d.linear(&w[self.q_a_proj], x), &self.q_a_layernorm, LATENT_EPSILON);
+        let q = d.linear(&w[self.q_b_proj], &u);
         let queries = Queries {
             heads: self.heads,
             latent: &d.linear_by_head(
@@ -107,7 +108,7 @@ impl<D: Device> Mla<D> {
         });
         let latents = d.attend(&queries, &pasts.collect::<Vec<_>>());
         let o = d.linear_by_head(&self.latent_to_value, &latents, self.heads);
-        d.linear(&self.o_proj, &d.gate(o, &d.linear(&self.g_proj, x)))
+        d.linear(&w[self.o_proj], &d.gate(o, &d.linear(&w[self.g_proj], x)))
     }
 }
 

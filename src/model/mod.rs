@@ -10,6 +10,7 @@ mod pass;
 mod residual;
 mod sequence;
 mod source;
+mod spine;
 
 use anyhow::Result;
 
@@ -23,6 +24,7 @@ use residual::Tap;
 pub use sequence::Sequence;
 pub use source::Source;
 use source::Weights;
+pub use spine::{Spine, spine_tensors};
 
 pub struct Model<D: Device> {
     config: Config,
@@ -44,7 +46,7 @@ enum Attention<D: Device> {
 }
 
 enum FeedForward<D: Device> {
-    Dense(Mlp<D>),
+    Dense(Mlp),
     Experts(Moe<D>),
 }
 
@@ -55,7 +57,10 @@ impl<D: Device> Model<D> {
         precision: Precision,
         source: &dyn Source,
     ) -> Result<Self> {
-        let weights = |layer| Weights { device, config, source, prefix: tensors::prefix(layer) };
+        let slots =
+            &spine_tensors(config).into_iter().map(|(_, tensor)| tensor.name).zip(0..).collect();
+        let weights =
+            |layer| Weights { device, config, source, slots, prefix: tensors::prefix(layer) };
         let layer = |index| Layer::new(&weights(Some(index)), index, precision);
         Ok(Self {
             config: config.clone(),
@@ -80,7 +85,7 @@ impl<D: Device> Layer<D> {
         let feed_forward = if weights.config.expert_layers().contains(&index) {
             FeedForward::Experts(Moe::new(&weights.within("block_sparse_moe"), index, precision)?)
         } else {
-            FeedForward::Dense(Mlp::new(&weights.within("mlp"))?)
+            FeedForward::Dense(Mlp::new(&weights.within("mlp")))
         };
         Ok(Self {
             attention_input: Tap::new(weights, "self_attention_res", "input_layernorm")?,

@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
+use super::feed_forward::Tiles;
 use super::residual::Stream;
 use super::sequence::{Run, Runs, Sequence};
-use super::{Attention, FeedForward, Model};
+use super::{Attention, FeedForward, Layer, Model, Spine};
 use crate::experts::Experts;
 use crate::kernels::{Device, non_finite};
 
@@ -30,6 +31,8 @@ pub struct Pass<D: Device> {
     sequences: Vec<Sequence<D>>,
     tiles: Vec<Tile<D>>,
     wanted: Vec<Wanted>,
+    /// Each sequence's, ascending.
+    last_rows: Vec<usize>,
     rows: usize,
     layer: usize,
     /// Whether `layer` has had its attention, which changes the sequences and must not be repeated.
@@ -59,7 +62,7 @@ impl<D: Device> Pass<D> {
     ) -> Result<Self> {
         let (mut sequences, mut wanted, mut all_ids) =
             (Vec::<Sequence<D>>::new(), Vec::new(), Vec::new());
-        let mut runs: Vec<Vec<Run>> = Vec::new();
+        let (mut runs, mut last_rows) = (Vec::<Vec<Run>>::new(), Vec::new());
         for (index, Extension { start, ids, logits }) in extensions.into_iter().enumerate() {
             assert!(!ids.is_empty() && logits <= ids.len());
             let (mut sequence, mut forks) = match start {
@@ -92,6 +95,7 @@ impl<D: Device> Pass<D> {
             }
             all_ids.extend_from_slice(ids);
             sequences.push(sequence);
+            last_rows.push(end - 1);
         }
         let tile = |(runs, ids)| {
             Ok(Tile { runs, stream: Stream::new(d.upload(&embed(ids)?, model.config.hidden_size)) })
@@ -99,27 +103,41 @@ impl<D: Device> Pass<D> {
         let tiles = d.compute(all_ids.len(), || {
             runs.into_iter().zip(all_ids.chunks(d.tile_rows())).map(tile).collect::<Result<_>>()
         })?;
-        Ok(Self { sequences, tiles, wanted, rows: all_ids.len(), layer: 0, attended: false })
+        Ok(Self {
+            sequences,
+            tiles,
+            wanted,
+            last_rows,
+            rows: all_ids.len(),
+            layer: 0,
+            attended: false,
+        })
     }
 
     pub fn layers_done(&self) -> usize {
         self.layer
     }
 
-    /// Carries all rows through the next layer.
-    pub fn advance(&mut self, model: &Model<D>, d: &D, experts: &mut Experts) -> Result<()> {
+    /// Carries all rows through the next layer, whose matrices are in `w`.
+    pub fn advance(
+        &mut self,
+        model: &Model<D>,
+        d: &D,
+        w: &Spine<D>,
+        experts: &mut Experts,
+    ) -> Result<()> {
         d.compute(self.rows, || {
             if !self.attended {
-                self.attend(model, d);
+                self.attend(model, d, w);
                 self.attended = true;
             }
-            self.feed_forward(model, d, experts)?;
+            self.feed_forward(model, d, w, experts)?;
             (self.layer, self.attended) = (self.layer + 1, false);
             Ok(())
         })
     }
 
-    fn attend(&mut self, model: &Model<D>, d: &D) {
+    fn attend(&mut self, model: &Model<D>, d: &D, w: &Spine<D>) {
         let layer = &model.layers[self.layer];
         for Tile { runs, stream } in &mut self.tiles {
             let x = layer.attention_input.read(d, stream);
@@ -128,26 +146,49 @@ impl<D: Device> Pass<D> {
             }
             let runs = Runs { runs, sequences: &mut self.sequences, layer: self.layer };
             let out = match &layer.attention {
-                Attention::Kda(kda) => kda.forward(d, &x, runs),
-                Attention::Mla(mla) => mla.forward(d, &x, runs),
+                Attention::Kda(kda) => kda.forward(d, w, &x, runs),
+                Attention::Mla(mla) => mla.forward(d, w, &x, runs),
             };
             stream.add(d, out);
         }
     }
 
     /// Changes nothing if it fails.
-    fn feed_forward(&mut self, model: &Model<D>, d: &D, experts: &mut Experts) -> Result<()> {
+    fn feed_forward(
+        &mut self,
+        model: &Model<D>,
+        d: &D,
+        w: &Spine<D>,
+        experts: &mut Experts,
+    ) -> Result<()> {
         let layer = &model.layers[self.layer];
         match &layer.feed_forward {
             FeedForward::Dense(mlp) => {
                 for Tile { stream, .. } in &mut self.tiles {
-                    stream.add(d, mlp.forward(d, &layer.feed_forward_input.read(d, stream)));
+                    stream.add(d, mlp.forward(d, w, &layer.feed_forward_input.read(d, stream)));
                 }
             }
             FeedForward::Experts(moe) => {
                 let input =
                     |tile: usize| layer.feed_forward_input.read(d, &self.tiles[tile].stream);
-                let outputs = moe.forward(d, self.tiles.len(), &input, experts)?;
+                let guess = || match model.layers.get(self.layer + 1) {
+                    Some(Layer {
+                        feed_forward: FeedForward::Experts(next),
+                        feed_forward_input: tap,
+                        ..
+                    }) => {
+                        // What goes wrong here is reported by the real routing.
+                        next.route(d, &tap.read(d, &self.tiles[0].stream)).unwrap_or_default()
+                    }
+                    _ => Vec::new(),
+                };
+                let tiles = Tiles {
+                    count: self.tiles.len(),
+                    input: &input,
+                    last_rows: &self.last_rows,
+                    guess: &guess,
+                };
+                let outputs = moe.forward(d, w, tiles, experts)?;
                 self.tiles.iter_mut().zip(outputs).for_each(|(tile, out)| tile.stream.add(d, out));
             }
         }

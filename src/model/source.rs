@@ -1,9 +1,11 @@
 //! How the model asks for its weights.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::Result;
 
+use super::spine::Slot;
 use crate::checkpoint::Config;
 use crate::kernels::{Device, Matrix};
 
@@ -22,12 +24,18 @@ pub struct Weights<'a, D> {
     pub device: &'a D,
     pub config: &'a Config,
     pub source: &'a dyn Source,
+    /// The places in the spine, by name.
+    pub slots: &'a HashMap<String, usize>,
     pub prefix: String,
 }
 
 impl<D: Device> Weights<'_, D> {
     pub fn within(&self, part: &str) -> Self {
         Self { prefix: format!("{}{part}.", self.prefix), ..*self }
+    }
+
+    pub(super) fn slot(&self, name: &str) -> Slot {
+        Slot(self.slots[&format!("{}{name}.weight", self.prefix)])
     }
 
     pub fn matrix(&self, name: &str) -> Result<D::Matrix> {

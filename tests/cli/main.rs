@@ -1,5 +1,7 @@
 //! The real binary, used as people use it.
 
+mod drives;
+mod place;
 mod refusals;
 mod run;
 mod synth;

@@ -56,10 +56,9 @@ fn json_has_the_golden_answer_and_every_field() {
         [&stats["passes"], &stats["drafts_proposed"], &stats["drafts_accepted"]],
         [24, 0, 0]
     );
-    assert_eq!(
-        stats["expert_bytes"],
-        stats["expert_reads"].as_u64().unwrap() * 3 * (128 * 64 + 128 * 4)
-    );
+    let used = stats["expert_reads"].as_u64().unwrap() * 3 * (128 * 64 + 128 * 4);
+    assert!((used..used * 3 / 2).contains(&stats["expert_bytes"].as_u64().unwrap()), "{stats}");
+    assert_eq!([&stats["trunk_bytes"], &stats["drives"][0]["faults"]], [0, 0]);
 }
 
 #[test]

@@ -1,17 +1,21 @@
-//! Made-up checkpoints of any shape, in the release's file layout.
+//! Made-up checkpoints of any shape, in either file layout.
 
+mod files;
+pub(super) mod shards;
 mod values;
 mod vocabulary;
 
 use std::fs;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use super::deltafin::{EXPERTS, META, RESIDENT};
+use super::locate::CONFIG;
 use super::tensors::{self, Tensor};
-use super::{Config, locate};
+use super::{Config, meta_directory};
 use crate::io::system::{free_disk_bytes, show_bytes};
 use crate::io::{remove_abandoned_parts, write_atomically};
 use values::Values;
@@ -26,69 +30,87 @@ pub enum Preset {
     Tiny,
     /// 23 GB: five layers at K3's real widths, with 224 experts each
     Slice,
+    /// 24 GB: K3's whole shape, by hard links; in deltafin's layout only
+    Full,
 }
 
 impl Preset {
     pub fn document(self) -> Value {
         let text = match self {
             Self::Tiny => include_str!("presets/tiny.config.json"),
-            Self::Slice => include_str!("presets/slice.config.json"),
+            Self::Slice | Self::Full => include_str!("presets/slice.config.json"),
         };
-        serde_json::from_str(text).expect("the presets are valid")
+        let mut document: Value = serde_json::from_str(text).expect("the presets are valid");
+        if self == Self::Full {
+            let (mla, kda): (Vec<_>, Vec<_>) = (1..=93).partition(|n| n % 4 == 0 || *n == 93);
+            let text = &mut document["text_config"];
+            text["num_hidden_layers"] = 93.into();
+            text["num_experts"] = 896.into();
+            text["vocab_size"] = 163_840.into();
+            text["linear_attn_config"]["full_attn_layers"] = mla.into();
+            text["linear_attn_config"]["kda_layers"] = kda.into();
+        }
+        document
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Layout {
+    /// Moonshot's safetensors shards
+    Shards,
+    /// A file for each expert and for each other tensor
+    Deltafin,
 }
 
 /// Whether `directory` holds a whole checkpoint that [`Synth::write`] made.
 pub fn is_made_up(directory: &Path) -> bool {
-    directory.join(MARKER).exists() && directory.join(locate::CONFIG).exists()
+    directory.join(MARKER).exists() && meta_directory(directory).join(CONFIG).exists()
 }
 
 pub struct Synth {
     document: Value,
     config: Config,
     seed: u64,
+    layout: Layout,
+    linked: bool,
 }
 
 impl Synth {
     /// `document` is a whole `config.json`, which `source` names in errors.
-    pub fn new(document: Value, source: &Path, seed: u64) -> Result<Self> {
-        Ok(Self { config: Config::from_document(&document, source)?, document, seed })
+    pub fn new(document: Value, source: &Path, seed: u64, layout: Layout) -> Result<Self> {
+        let config = Config::from_document(&document, source)?;
+        Ok(Self { config, document, seed, layout, linked: false })
     }
 
-    /// The size of all tensors.
+    /// Makes only a limited number of distinct files, and hard-links the other names to them.
+    pub fn linked(self) -> Self {
+        Self { layout: Layout::Deltafin, linked: true, ..self }
+    }
+
+    /// The size of all distinct tensors.
     pub fn bytes(&self) -> u64 {
-        let size = |tensor: Tensor| tensor.bytes() as u128;
-        let expert: u128 = tensors::expert(&self.config, 0, 0).map(size).iter().sum();
-        let experts = (self.config.expert_layers().len() * self.config.num_experts) as u128;
-        (tensors::trunk(&self.config).map(size).sum::<u128>() + experts * expert)
-            .try_into()
-            .unwrap_or(u64::MAX)
+        let size = |tensor: &Tensor| tensor.bytes() as u128;
+        let expert: u128 = tensors::expert(&self.config, 0, 0).iter().map(size).sum();
+        let trunk: u128 = self.trunk_groups().iter().map(|group| size(&group[0])).sum();
+        (trunk + self.distinct_experts() as u128 * expert).try_into().unwrap_or(u64::MAX)
     }
 
     /// Tells `progress` each number of tensor bytes written.
     pub fn write(&self, directory: &Path, progress: impl Fn(u64)) -> Result<()> {
         let tokenizer = vocabulary::files(self.config.vocab_size)?;
         self.claim(directory)?;
-        let write = |name: &str, fill: &mut dyn FnMut(&mut dyn Write) -> io::Result<()>| {
-            let path = directory.join(name);
-            write_atomically(&path, fill).map_err(|error| cannot_write(&path, &error))
+        let output = Output { synth: self, directory, progress: &progress };
+        let marker = json!({ "version": 1, "seed": self.seed });
+        output.write(MARKER, marker.to_string().as_bytes(), &[])?;
+        let meta = match self.layout {
+            Layout::Shards => shards::write(&output).map(|()| ".")?,
+            Layout::Deltafin => files::write(&output).map(|()| META)?,
         };
-        let write_text =
-            |name: &str, text: &str| write(name, &mut |out| out.write_all(text.as_bytes()));
-        write_text(MARKER, &json!({ "version": 1, "seed": self.seed }).to_string())?;
-
-        let count = self.config.num_hidden_layers + 1;
-        let mut weight_map = Map::new();
-        for shard in 0..count {
-            let (name, tensors) = (shard_name(shard, count), shard_tensors(&self.config, shard));
-            write(&name, &mut |out| self.write_shard(&tensors, out, &progress))?;
-            weight_map.extend(tensors.into_iter().map(|tensor| (tensor.name, name.clone().into())));
-        }
-        let index = json!({ "metadata": { "total_size": self.bytes() }, "weight_map": weight_map });
-        write_text("model.safetensors.index.json", &format!("{index:#}"))?;
-        tokenizer.iter().try_for_each(|(name, text)| write_text(name, text))?;
-        // Last, so that an unfinished checkpoint never opens.
-        write_text(locate::CONFIG, &format!("{:#}", self.document))
+        // The config comes last, so that an unfinished checkpoint never opens.
+        let mut texts = tokenizer.into_iter().chain([(CONFIG, format!("{:#}", self.document))]);
+        texts.try_for_each(|(name, text)| {
+            output.write(&format!("{meta}/{name}"), text.as_bytes(), &[])
+        })
     }
 
     /// Never overwrites weights that we did not make: they may have taken days to download.
@@ -96,9 +118,11 @@ impl Synth {
         let failed = |error| cannot_write(directory, &error);
         fs::create_dir_all(directory).map_err(failed)?;
         remove_abandoned_parts(directory);
-        let paths = fs::read_dir(directory).map_err(failed)?.flatten().map(|entry| entry.path());
-        let mut old: Vec<_> =
-            paths.filter(|path| path.extension().is_some_and(|end| end == "safetensors")).collect();
+        let list = |name| fs::read_dir(directory.join(name)).into_iter().flatten().flatten();
+        let shards = list(".")
+            .filter(|entry| entry.path().extension().is_some_and(|end| end == "safetensors"));
+        let old: Vec<PathBuf> =
+            shards.chain(list(RESIDENT)).chain(list(EXPERTS)).map(|entry| entry.path()).collect();
         ensure!(
             old.is_empty() || directory.join(MARKER).exists(),
             "{} already holds weights that `millrace synth` did not make.\nChoose a new or empty directory.",
@@ -114,70 +138,45 @@ impl Synth {
                 show_bytes(free)
             );
         }
-        if !old.is_empty() {
-            old.insert(0, directory.join(locate::CONFIG));
+        if old.is_empty() {
+            return Ok(());
         }
-        old.iter().filter(|path| path.exists()).try_for_each(fs::remove_file).map_err(failed)
-    }
-
-    fn write_shard(
-        &self,
-        tensors: &[Tensor],
-        out: &mut dyn Write,
-        progress: &impl Fn(u64),
-    ) -> io::Result<()> {
-        out.write_all(&header(tensors))?;
-        let mut buffer = Vec::new();
-        for tensor in tensors {
-            let values = Values::new(tensor, self.seed);
-            for first in (0..tensor.elements()).step_by(WRITE_ELEMENTS) {
-                buffer.resize(
-                    WRITE_ELEMENTS.min(tensor.elements() - first) * tensor.dtype.bytes(),
-                    0,
-                );
-                values.fill(first, &mut buffer);
-                out.write_all(&buffer)?;
-                progress(buffer.len() as u64);
-            }
-        }
+        let stale = [meta_directory(directory).join(CONFIG)].into_iter().chain(old);
+        stale.filter(|path| path.exists()).try_for_each(fs::remove_file).map_err(failed)?;
+        // Left behind empty, it would be taken for the place of the experts.
+        let _ = fs::remove_dir(directory.join(EXPERTS));
         Ok(())
+    }
+}
+
+struct Output<'a> {
+    synth: &'a Synth,
+    directory: &'a Path,
+    progress: &'a dyn Fn(u64),
+}
+
+impl Output<'_> {
+    /// A file of `start`, and then the made-up values of `tensors`.
+    fn write(&self, name: &str, start: &[u8], tensors: &[Tensor]) -> Result<()> {
+        let (path, mut buffer) = (self.directory.join(name), Vec::new());
+        let fill = |out: &mut dyn Write| {
+            out.write_all(start)?;
+            for tensor in tensors {
+                let values = Values::new(tensor, self.synth.seed);
+                for first in (0..tensor.elements()).step_by(WRITE_ELEMENTS) {
+                    let elements = WRITE_ELEMENTS.min(tensor.elements() - first);
+                    buffer.resize(elements * tensor.dtype.bytes(), 0);
+                    values.fill(first, &mut buffer);
+                    out.write_all(&buffer)?;
+                    (self.progress)(buffer.len() as u64);
+                }
+            }
+            Ok(())
+        };
+        write_atomically(&path, fill).map_err(|error| cannot_write(&path, &error))
     }
 }
 
 fn cannot_write(path: &Path, error: &io::Error) -> anyhow::Error {
     anyhow!("cannot write {}: {error}.\nChoose a writable directory with room.", path.display())
-}
-
-pub(super) fn shard_name(shard: usize, count: usize) -> String {
-    format!("model-{:05}-of-{count:06}.safetensors", shard + 1)
-}
-
-/// A shard for each layer, then one for the ends; the widest type first, then by name.
-pub(super) fn shard_tensors(config: &Config, shard: usize) -> Vec<Tensor> {
-    let mut tensors = if shard < config.num_hidden_layers {
-        tensors::layer(config, shard)
-    } else {
-        tensors::ends(config)
-    };
-    if config.expert_layers().contains(&shard) {
-        tensors.extend(
-            (0..config.num_experts).flat_map(|expert| tensors::expert(config, shard, expert)),
-        );
-    }
-    tensors.sort_by(|a, b| (a.dtype, &a.name).cmp(&(b.dtype, &b.name)));
-    tensors
-}
-
-/// The length and the padded JSON that start a shard.
-pub(super) fn header(tensors: &[Tensor]) -> Vec<u8> {
-    let mut end = 0;
-    let entries = tensors.iter().map(|tensor| {
-        let start = end;
-        end += tensor.bytes();
-        let entry = json!({ "dtype": tensor.dtype.name(), "shape": tensor.shape, "data_offsets": [start, end] });
-        (tensor.name.clone(), entry)
-    });
-    let mut text = Value::Object(entries.collect()).to_string().into_bytes();
-    text.resize(text.len().next_multiple_of(8), b' ');
-    [&(text.len() as u64).to_le_bytes()[..], &text].concat()
 }

@@ -69,7 +69,7 @@ fn every_layer_matches_the_trace() {
     for (layer, expected) in
         read_tensor::<f32>(&trace, "layer_out").chunks(ids.len() * 256).enumerate()
     {
-        pass.advance(&engine.model, &engine.cpu, &mut engine.experts).unwrap();
+        engine.advance(&mut pass).unwrap();
         assert_close(&pass.running_sums(&engine.cpu), expected, &format!("layer {layer}"));
     }
     let routes = read_tensor::<u32>(&trace, "routes");
@@ -93,7 +93,7 @@ fn log_softmax(logits: &[f32]) -> Vec<f64> {
 fn int8_is_as_close_to_exact_as_one_scale_a_row() {
     let model = write(document("tiny"), 1);
     let mut engines = SPINES.map(|spine| load(model.path(), options(spine)));
-    engines.iter_mut().for_each(|engine| engine.experts.resize_cache(384));
+    engines.iter_mut().for_each(|engine| resize_cache(engine, 384));
     let mut total = 0.0;
     for seed in 0..128 {
         let [int8, exact] =

@@ -11,8 +11,9 @@ const QUERY: &str = "language_model.model.layers.0.self_attn.q_proj.weight";
 const PROMPT: [u32; 4] = [5, 6, 7, 8];
 
 fn int8_hash(root: &Path, home: Option<&Path>) -> String {
-    let options = Options { home: home.map(Path::to_owned), ..options(Precision::Int8) };
-    logits_sha256(&mut load(root, options), &PROMPT)
+    let locations =
+        Locations { root: root.into(), home: home.map(Path::to_owned), ..Locations::default() };
+    logits_sha256(&mut try_load_from(&locations, options(Precision::Int8)).unwrap(), &PROMPT)
 }
 
 fn stored(root: &Path, name: &str) -> PathBuf {
@@ -62,7 +63,7 @@ fn version_1_of_the_int8_format_never_changes() {
 fn a_replaced_shard_is_never_shadowed_by_its_old_int8_trunk() {
     let model = write(miniature(), 1);
     let before = int8_hash(model.path(), None);
-    overwrite(Checkpoint::open(model.path()).unwrap().tensor(QUERY).1, 0, &[0; 2000]);
+    overwrite(&open(model.path()).tensor(QUERY).1, 0, &[0; 2000]);
     let after = int8_hash(model.path(), None);
     fs::remove_dir_all(model.path().join("millrace")).unwrap();
     assert_ne!(after, before);
@@ -108,10 +109,10 @@ fn a_resaved_copy_with_scattered_tensors_gives_the_same_logits() {
 #[test]
 fn a_non_finite_weight_anywhere_in_the_trunk_is_an_error_that_names_it() {
     let model = write(miniature(), 1);
-    let checkpoint = Checkpoint::open(model.path()).unwrap();
+    let checkpoint = open(model.path());
     for (tensor, spine) in tensors::trunk(&checkpoint.config).zip(SPINES.into_iter().cycle()) {
-        let place = checkpoint.tensor(&tensor.name).1;
-        let clean = place.file.read_vec(place.start, 4).unwrap();
+        let place = &checkpoint.tensor(&tensor.name).1;
+        let clean = place.read(4).unwrap();
         overwrite(place, 0, &f32::INFINITY.to_le_bytes());
         let outcome = try_load(model.path(), options(spine))
             .and_then(|mut engine| generate(&mut engine, &request(&[0], 1)));
@@ -128,7 +129,7 @@ fn a_nan_scale_in_an_expert_is_an_error_and_not_an_answer() {
             let model = write(miniature(), 1);
             let mut engine = load(model.path(), options(spine));
             (0..11).for_each(|expert| {
-                overwrite(engine.checkpoint.expert(layer, expert)[scales], 0, &[255])
+                overwrite(&expert_places(&engine.checkpoint, layer, expert)[scales], 0, &[255])
             });
             let message = generate(&mut engine, &request(&PROMPT, 1)).err().unwrap().to_string();
             assert!(message.contains(expected), "{message}");

@@ -1,12 +1,15 @@
 mod accuracy;
+mod drives;
 mod files;
 mod same_bits;
 
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
 use super::*;
 use crate::checkpoint::fixtures::*;
-use crate::checkpoint::hex;
+use crate::checkpoint::{hex, tensors};
+use crate::experts::Room;
 use crate::kernels::KernelChoice;
 use crate::kernels::testing::Random;
 use crate::model::Start;
@@ -22,7 +25,6 @@ fn options(spine: Precision) -> Options {
         reader: ReaderKind::Auto,
         memory_bytes: None,
         pass_rows: None,
-        home: None,
     }
 }
 
@@ -31,7 +33,15 @@ fn request(prompt: &[u32], max_new: usize) -> Request {
 }
 
 fn try_load(root: &Path, options: Options) -> Result<Engine> {
-    Opened::new(root, options)?.load(&request(&[0], 1), |_| {})
+    try_load_from(&Locations { root: root.into(), ..Locations::default() }, options)
+}
+
+fn try_load_from(locations: &Locations, options: Options) -> Result<Engine> {
+    Opened::new(locations, options)?.plan(&request(&[0], 1))?.load(|_| {})
+}
+
+fn resize_cache(engine: &mut Engine, slots: usize) {
+    engine.experts.resize(Room { slots, ring: Experts::least_ring(engine.config()) });
 }
 
 fn load(root: &Path, options: Options) -> Engine {

@@ -1,6 +1,7 @@
 //! Nothing but the weights, the ids and the precision may change a logit.
 
 use super::*;
+use crate::experts::Demand;
 use crate::kernels::testing::bits;
 use crate::model::footprint;
 
@@ -75,7 +76,7 @@ fn no_cache_size_changes_the_logits() {
     let expected = bits(&logits_alone(&mut engine, &ids));
     let mut reads = Vec::new();
     for slots in [0, 50, 200, 384] {
-        engine.experts.resize_cache(slots);
+        resize_cache(&mut engine, slots);
         let (before, mut start, mut found) = (engine.experts.counts(), fresh(&engine), Vec::new());
         for id in ids.chunks(1) {
             let (logits, mut sequences) = pass(&mut engine, vec![extension(start, id)]);
@@ -86,6 +87,40 @@ fn no_cache_size_changes_the_logits() {
         reads.push((engine.experts.counts() - before).reads);
     }
     assert!(reads[0] == 12 * 8 * 16 && reads.is_sorted_by(|more, fewer| more > fewer), "{reads:?}");
+}
+
+#[test]
+fn no_share_of_a_streamed_trunk_changes_the_logits() {
+    let (model, ids) = (write(miniature(), 1), random_ids(6, 9));
+    // With a file in the way, the int8 trunk is packed anew for every pass.
+    for (spine, is_stored) in
+        [(Precision::Int8, false), (Precision::Int8, true), (Precision::Bf16, true)]
+    {
+        let _ = std::fs::remove_file(model.path().join("millrace"));
+        if !is_stored {
+            std::fs::write(model.path().join("millrace"), "").unwrap();
+        }
+        let mut engine = load(model.path(), options(spine));
+        let (expected, all) =
+            (bits(&logits_alone(&mut engine, &ids)), engine.plan.residency.order.len());
+        for kept in [0, all / 2, 3, all - 1, all] {
+            engine.trunk.resize(kept).unwrap();
+            let before = engine.trunk.bytes_read();
+            assert_eq!(bits(&logits_alone(&mut engine, &ids)), expected, "{spine:?}, {kept} kept");
+            assert_eq!(engine.trunk.bytes_read() > before, kept < all);
+
+            // Memory may also be taken away in the middle of a pass.
+            let (mut pass, mut found) =
+                (engine.start_pass(vec![extension(fresh(&engine), &ids)]).unwrap(), Vec::new());
+            for kept in [kept, all - kept, kept] {
+                engine.trunk.resize(kept).unwrap();
+                engine.advance(&mut pass).unwrap();
+            }
+            pass.finish(&engine.model, &engine.cpu, |_, _, logits| found.extend(bits(logits)))
+                .unwrap();
+            assert_eq!(found, expected);
+        }
+    }
 }
 
 #[test]
@@ -158,12 +193,14 @@ fn a_pass_resumes_at_any_layer_after_other_work_or_a_dead_drive() {
                     logits_alone(&mut engine, &[1, 2, 3]);
                 }
                 if layer == stop && layer > 0 {
-                    let restore = truncate(engine.checkpoint.expert(layer, 0)[0].file.path());
-                    assert!(pass.advance(&engine.model, &engine.cpu, &mut engine.experts).is_err());
+                    // What has been read ahead would not need the drive.
+                    engine.experts.deliver(layer, &Demand::new(48));
+                    let restore = truncate(&expert_places(&engine.checkpoint, layer, 0)[0].path);
+                    assert!(engine.advance(&mut pass).is_err());
                     assert_eq!(pass.layers_done(), layer);
                     restore();
                 }
-                pass.advance(&engine.model, &engine.cpu, &mut engine.experts).unwrap();
+                engine.advance(&mut pass).unwrap();
             }
             let mut found = Vec::new();
             pass.finish(&engine.model, &engine.cpu, |_, _, logits| found.extend(bits(logits)))

@@ -1,17 +1,19 @@
 //! Reads that run in the background while the caller computes.
 
+mod delayed;
 #[cfg(test)]
 mod tests;
 mod threads;
 #[cfg(target_os = "linux")]
 mod uring;
 
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::path::PathBuf;
+use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result};
 
-use super::{DirectFile, Extent, Pages};
+use super::{Extent, Pace, Pages};
+pub use delayed::delayed;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
 pub enum ReaderKind {
@@ -22,72 +24,46 @@ pub enum ReaderKind {
     Threads,
 }
 
-/// Extents to read into one buffer, their spans end to end. The reader owns the buffer until it
-/// is full, so nobody can see or reuse it half filled.
+/// The reader owns the buffer until the read is over, so nobody can see or reuse it half filled.
 pub struct Request {
-    pub tag: usize,
-    pub extents: Vec<(Arc<DirectFile>, Extent)>,
+    /// Open only during the read, so that descriptors stay few however many files there are.
+    pub path: PathBuf,
+    pub extent: Extent,
     pub buffer: Pages,
+    /// Called once, on one of the reader's threads.
+    pub done: Box<dyn FnOnce(Pages, Result<()>) + Send>,
 }
 
-pub struct Completion {
-    pub request: Request,
-    pub outcome: Result<()>,
+impl Request {
+    fn complete(self, outcome: Result<()>) {
+        (self.done)(self.buffer, outcome);
+    }
 }
 
-/// Starts requests in order, and sends one completion for each.
-trait Queue: Send {
-    fn push(&self, request: Request);
+/// Starts requests in order. Each drive has its own, so one that hangs holds up no other.
+pub trait Reader: Send {
+    fn submit(&mut self, request: Request);
     fn name(&self) -> &'static str;
 }
 
-pub struct Reader {
-    queue: Box<dyn Queue>,
-    completions: Receiver<Completion>,
-    in_flight: usize,
-}
-
-impl Reader {
-    pub fn new(kind: ReaderKind) -> Result<Self> {
-        let (sender, completions) = mpsc::channel();
-        let queue = match kind {
-            ReaderKind::Threads => threads::start(sender)?,
-            ReaderKind::Uring => start_uring(sender)
-                .context("this system refuses io_uring. Use --reader threads or --reader auto")?,
-            ReaderKind::Auto => start_uring(sender.clone()).or_else(|error| {
-                if cfg!(target_os = "linux") {
+pub fn start(kind: ReaderKind, pace: Option<Arc<Pace>>) -> Result<Box<dyn Reader>> {
+    let reader = match kind {
+        ReaderKind::Threads => threads::start()?,
+        ReaderKind::Uring => start_uring()
+            .context("this system refuses io_uring. Use --reader threads or --reader auto")?,
+        ReaderKind::Auto => start_uring().or_else(|error| {
+            static NOTED: Once = Once::new();
+            if cfg!(target_os = "linux") {
+                NOTED.call_once(|| {
                     tracing::warn!("io_uring is not available ({error}); reading with threads");
-                }
-                threads::start(sender)
-            })?,
-        };
-        Ok(Self { queue, completions, in_flight: 0 })
-    }
-
-    pub fn name(&self) -> &'static str {
-        self.queue.name()
-    }
-
-    pub fn in_flight(&self) -> usize {
-        self.in_flight
-    }
-
-    pub fn submit(&mut self, request: Request) {
-        let bytes: usize = request.extents.iter().map(|(_, extent)| extent.span_bytes()).sum();
-        assert!(bytes <= request.buffer.len(), "a request's buffer holds all its extents");
-        self.in_flight += 1;
-        self.queue.push(request);
-    }
-
-    /// A finished request, if there is one already.
-    pub fn poll(&mut self) -> Option<Completion> {
-        self.completions.try_recv().ok().inspect(|_| self.in_flight -= 1)
-    }
-
-    /// Sleeps until a request finishes. `None` if none is in flight.
-    pub fn wait(&mut self) -> Option<Completion> {
-        self.in_flight = self.in_flight.checked_sub(1)?;
-        Some(self.completions.recv().expect("the queue lives as long as the reader"))
+                });
+            }
+            threads::start()
+        })?,
+    };
+    match pace {
+        Some(pace) => delayed(reader, move |request| pace.book(request.extent.wanted().len())),
+        None => Ok(reader),
     }
 }
 
@@ -95,11 +71,11 @@ impl Reader {
 use uring::start as start_uring;
 
 #[cfg(not(target_os = "linux"))]
-fn start_uring(_completions: Sender<Completion>) -> Result<Box<dyn Queue>> {
+fn start_uring() -> Result<Box<dyn Reader>> {
     anyhow::bail!("only Linux has it")
 }
 
-/// Reports a request as finished. A reader that is gone no longer cares.
-fn complete(completions: &Sender<Completion>, request: Request, outcome: Result<()>) {
-    let _ = completions.send(Completion { request, outcome });
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let thread = std::thread::Builder::new().name(name.into()).stack_size(256 << 10);
+    thread.spawn(work).map(drop).context("cannot start a reader thread; raise the process limit")
 }

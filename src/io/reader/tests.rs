@@ -1,59 +1,74 @@
 use std::fs;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use super::*;
 
 /// Every reader that this system allows; emulators refuse io_uring.
-fn readers() -> Vec<Reader> {
-    [ReaderKind::Threads, ReaderKind::Auto].map(|kind| Reader::new(kind).unwrap()).into()
+fn readers() -> Vec<Box<dyn Reader>> {
+    [ReaderKind::Threads, ReaderKind::Auto].map(|kind| start(kind, None).unwrap()).into()
 }
 
-fn sample(bytes: usize) -> (tempfile::NamedTempFile, Vec<u8>, Arc<DirectFile>) {
-    let temporary = tempfile::NamedTempFile::new().unwrap();
+fn sample(bytes: usize) -> (tempfile::TempPath, Vec<u8>) {
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     let content: Vec<u8> = (0..bytes).map(|at| (at * 31 + at / 251) as u8).collect();
-    fs::write(&temporary, &content).unwrap();
-    let file = Arc::new(DirectFile::open(temporary.path()).unwrap());
-    (temporary, content, file)
+    fs::write(&path, &content).unwrap();
+    (path, content)
 }
 
-fn request(tag: usize, file: &Arc<DirectFile>, ranges: &[(usize, usize)]) -> Request {
-    let extent = |&(start, bytes)| (Arc::clone(file), Extent::covering(start as u64, bytes));
-    let room = ranges.iter().map(|&(_, bytes)| Extent::room_for(bytes)).sum();
-    Request { tag, extents: ranges.iter().map(extent).collect(), buffer: Pages::new(room).unwrap() }
+/// Submits all at once, and returns the wanted bytes of each.
+fn read(
+    reader: &mut dyn Reader,
+    path: &std::path::Path,
+    extents: &[Extent],
+) -> Vec<Result<Vec<u8>>> {
+    let submit = |&extent: &Extent| {
+        let (sender, result) = mpsc::channel();
+        let done = move |buffer: Pages, outcome: Result<()>| {
+            sender.send(outcome.map(|()| buffer[extent.wanted()].to_vec())).unwrap();
+        };
+        let buffer = Pages::new(extent.span_bytes()).unwrap();
+        reader.submit(Request { path: path.into(), extent, buffer, done: Box::new(done) });
+        result
+    };
+    let results: Vec<_> = extents.iter().map(submit).collect();
+    results.iter().map(|result| result.recv().unwrap()).collect()
 }
 
 #[test]
 fn unaligned_extents_arrive_whole_up_to_the_last_byte_of_the_file() {
-    let (_keep, content, file) = sample(300_007);
-    let ranges = |tag: usize| [(tag * 1001, 9000 + tag), (300_006 - tag * 7, 1 + tag * 7)];
+    let (path, content) = sample(300_007);
+    // More requests than either reader runs at once.
+    let ranges = (0..200).flat_map(|n| [(n * 1001, 9000 + n), (300_006 - n * 7, 1 + n * 7)]);
+    let extents =
+        Vec::from_iter(ranges.clone().map(|(start, bytes)| Extent::covering(start as u64, bytes)));
     for mut reader in readers() {
-        // More requests than either reader runs at once.
-        (0..200).for_each(|tag| reader.submit(request(tag, &file, &ranges(tag))));
-        let mut tags = Vec::new();
-        while let Some(Completion { request, outcome }) = reader.wait() {
-            outcome.unwrap();
-            let mut buffer = &request.buffer[..];
-            for ((_, extent), (start, bytes)) in request.extents.iter().zip(ranges(request.tag)) {
-                assert_eq!(buffer[extent.wanted()], content[start..start + bytes]);
-                buffer = &buffer[extent.span_bytes()..];
-            }
-            tags.push(request.tag);
+        for (found, (start, bytes)) in
+            read(&mut *reader, &path, &extents).into_iter().zip(ranges.clone())
+        {
+            assert_eq!(found.unwrap(), content[start..start + bytes], "{}", reader.name());
         }
-        tags.sort_unstable();
-        assert_eq!(tags, Vec::from_iter(0..200), "{}", reader.name());
     }
 }
 
 #[test]
-fn an_early_end_of_file_is_an_error_that_names_the_file() {
+fn an_early_end_or_a_missing_file_is_an_error_that_names_the_file() {
     for mut reader in readers() {
-        for length in [0, 4096, 10_001] {
-            let (temporary, _, file) = sample(50_000);
-            temporary.as_file().set_len(length).unwrap();
-            reader.submit(request(0, &file, &[(100, 20_000)]));
-            let message = reader.wait().unwrap().outcome.unwrap_err().to_string();
-            assert!(message.contains(temporary.path().to_str().unwrap()), "{message}");
-            assert!(message.contains("cut short"), "{message}");
+        let (path, _) = sample(50_000);
+        let mut refusal = |cause: &str| {
+            let outcome = read(&mut *reader, &path, &[Extent::covering(100, 20_000)]).remove(0);
+            let message = outcome.unwrap_err().to_string();
+            assert!(
+                message.contains(path.to_str().unwrap()) && message.contains(cause),
+                "{message}"
+            );
+        };
+        for length in [10_001, 4096, 0] {
+            fs::File::options().write(true).open(&path).unwrap().set_len(length).unwrap();
+            refusal("cut short");
         }
+        fs::remove_file(&path).unwrap();
+        refusal("cannot open");
     }
 }
 
@@ -61,11 +76,16 @@ fn an_early_end_of_file_is_an_error_that_names_the_file() {
 fn a_direct_read_that_is_refused_goes_on_buffered() {
     // A misaligned offset draws the same refusal as a filesystem without direct I/O.
     for mut reader in readers() {
-        let (_keep, content, file) = sample(50_000);
-        let extents = vec![(file, Extent { offset: 13, lead: 0, end: 5000 })];
-        reader.submit(Request { tag: 0, extents, buffer: Pages::new(8192).unwrap() });
-        let Completion { request, outcome } = reader.wait().unwrap();
-        outcome.unwrap();
-        assert_eq!(request.buffer[..5000], content[13..5013]);
+        let (path, content) = sample(50_000);
+        let found = read(&mut *reader, &path, &[Extent { offset: 13, lead: 0, end: 5000 }]);
+        assert_eq!(found[0].as_ref().unwrap()[..], content[13..5013]);
     }
+}
+
+#[test]
+fn a_paced_reader_is_never_faster_than_its_rate() {
+    let ((path, _), started) = (sample(50_000), Instant::now());
+    let mut reader = start(ReaderKind::Auto, Some(Arc::new(Pace::new(5e6)))).unwrap();
+    let found = read(&mut *reader, &path, &[Extent::covering(0, 50_000); 10]);
+    assert!(found.iter().all(Result::is_ok) && started.elapsed() >= Duration::from_millis(100));
 }

@@ -1,10 +1,11 @@
-//! The Linux reader: one thread that keeps an io_uring full.
+//! The Linux reader: threads that each keep an io_uring full.
 //!
 //! Submitting a direct read pins its pages, which takes long enough to keep off the compute threads.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::num::NonZero;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
@@ -13,14 +14,20 @@ use std::thread;
 use anyhow::{Result, ensure};
 use io_uring::{IoUring, Probe, opcode, squeue, types::Fd};
 
-use super::{Completion, Queue, Request, complete};
-use crate::io::direct::Progress;
+use super::{Reader, Request, spawn};
+use crate::io::direct::{DirectFile, Progress};
 
-/// Requests in flight; the rest wait their turn.
+/// Requests in flight in a ring; the rest wait their turn.
 const DEPTH: usize = 64;
 const DOORBELL: u64 = u64::MAX;
+/// A ring's thread also checks what it has read, and one cannot keep up with the fastest drives.
+const CORES_PER_RING: usize = 4;
+const MOST_RINGS: usize = 3;
 
-struct Uring {
+/// Taken in turn.
+struct Rings(VecDeque<Ring>);
+
+struct Ring {
     requests: Sender<Request>,
     /// Declared last: the thread must find the channel closed when the final ring wakes it.
     doorbell: Doorbell,
@@ -41,7 +48,13 @@ impl Drop for Doorbell {
     }
 }
 
-pub fn start(completions: Sender<Completion>) -> Result<Box<dyn Queue>> {
+pub fn start() -> Result<Box<dyn Reader>> {
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let rings = (0..(cores / CORES_PER_RING).clamp(1, MOST_RINGS)).map(|_| start_ring());
+    Ok(Box::new(Rings(rings.collect::<Result<_>>()?)))
+}
+
+fn start_ring() -> Result<Ring> {
     let ring = IoUring::new(2 * DEPTH as u32)?;
     let mut probe = Probe::new();
     ring.submitter().register_probe(&mut probe)?;
@@ -54,15 +67,16 @@ pub fn start(completions: Sender<Completion>) -> Result<Box<dyn Queue>> {
 
     let (sender, requests) = mpsc::channel();
     let doorbell = Doorbell(Arc::clone(&bell));
-    let driver = Driver { ring, bell, requests, completions, active: HashMap::new(), next_key: 0 };
-    thread::Builder::new().name("io_uring".into()).spawn(|| driver.run())?;
-    Ok(Box::new(Uring { requests: sender, doorbell }))
+    let driver = Driver { ring, bell, requests, active: HashMap::new(), next_key: 0 };
+    spawn("io_uring", || driver.run())?;
+    Ok(Ring { requests: sender, doorbell })
 }
 
-impl Queue for Uring {
-    fn push(&self, request: Request) {
-        self.requests.send(request).expect("the ring's thread lives as long as its queue");
-        self.doorbell.ring();
+impl Reader for Rings {
+    fn submit(&mut self, request: Request) {
+        self.0.rotate_left(1);
+        self.0[0].requests.send(request).expect("a ring's thread lives as long as its queue");
+        self.0[0].doorbell.ring();
     }
 
     fn name(&self) -> &'static str {
@@ -70,12 +84,10 @@ impl Queue for Uring {
     }
 }
 
-/// A request with one read in the ring. Its extents are read one after another.
+/// A request with a read in the ring.
 struct Active {
     request: Request,
-    extent: usize,
-    /// Where that extent's span starts in the buffer.
-    at: usize,
+    file: DirectFile,
     progress: Progress,
 }
 
@@ -83,7 +95,6 @@ struct Driver {
     ring: IoUring,
     bell: Arc<File>,
     requests: Receiver<Request>,
-    completions: Sender<Completion>,
     active: HashMap<u64, Active>,
     next_key: u64,
 }
@@ -105,6 +116,8 @@ impl Driver {
                     self.listen_to_doorbell();
                 } else {
                     self.take_result(key, result);
+                    // Checking a read takes a while, and the drive should not wait for all of them.
+                    self.admit_requests();
                 }
             }
         }
@@ -114,16 +127,14 @@ impl Driver {
     fn admit_requests(&mut self) -> bool {
         while self.active.len() < DEPTH {
             match self.requests.try_recv() {
-                Ok(request) => {
-                    self.proceed(Active {
-                        request,
-                        extent: 0,
-                        at: 0,
-                        progress: Progress::default(),
-                    });
-                    // One by one, so the drive starts on the first while the next is being pinned.
-                    self.enter(0);
-                }
+                Ok(request) => match DirectFile::open(&request.path) {
+                    Ok(file) => {
+                        self.proceed(Active { request, file, progress: Progress::default() });
+                        // One by one, so the drive starts on the first while the next is pinned.
+                        self.enter(0);
+                    }
+                    Err(error) => request.complete(Err(error)),
+                },
                 Err(error) => return error == TryRecvError::Empty,
             }
         }
@@ -144,27 +155,21 @@ impl Driver {
     fn take_result(&mut self, key: u64, result: i32) {
         let mut active = self.active.remove(&key).expect("each read completes once");
         let outcome = usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
-        let (file, extent) = &active.request.extents[active.extent];
-        if let Err(error) = file.advance(*extent, &mut active.progress, outcome) {
-            return complete(&self.completions, active.request, Err(error));
+        match active.file.advance(active.request.extent, &mut active.progress, outcome) {
+            Ok(()) if active.progress.done < active.request.extent.end => self.proceed(active),
+            outcome => {
+                drop(active.file);
+                active.request.complete(outcome);
+            }
         }
-        if active.progress.done >= extent.end {
-            active.at += extent.span_bytes();
-            active.extent += 1;
-            active.progress = Progress::default();
-        }
-        self.proceed(active);
     }
 
-    /// Queues the request's next read, or completes it.
+    /// Queues a read of what the request still lacks.
     fn proceed(&mut self, mut active: Active) {
-        let Some((file, extent)) = active.request.extents.get(active.extent) else {
-            return complete(&self.completions, active.request, Ok(()));
-        };
-        let done = active.progress.done;
-        let rest = &mut active.request.buffer[active.at + done..active.at + extent.span_bytes()];
+        let (extent, done) = (active.request.extent, active.progress.done);
+        let rest = &mut active.request.buffer[done..extent.span_bytes()];
         let bytes = rest.len().min(1 << 30) as u32;
-        let read = opcode::Read::new(Fd(file.as_raw_fd()), rest.as_mut_ptr(), bytes)
+        let read = opcode::Read::new(Fd(active.file.as_raw_fd()), rest.as_mut_ptr(), bytes)
             .offset(extent.offset + done as u64);
         let key = self.next_key;
         self.next_key += 1;

@@ -37,8 +37,8 @@ impl Cpu {
 
     fn run_expert(&self, work: &ExpertWork, rows: &[Assignment], inputs: &[Rows]) -> Rows {
         let z = self.gather(&rows.iter().map(|at| (&inputs[at.tile], at.row)).collect::<Vec<_>>());
-        let gate = self.expert_product(work.expert.gate, &z, work.precision);
-        let up = self.expert_product(work.expert.up, &z, work.precision);
-        self.expert_product(work.expert.down, &self.situ(gate, &up, work.situ), work.precision)
+        let gate = self.expert_product(&work.expert.gate, &z, work.precision);
+        let up = self.expert_product(&work.expert.up, &z, work.precision);
+        self.expert_product(&work.expert.down, &self.situ(gate, &up, work.situ), work.precision)
     }
 }

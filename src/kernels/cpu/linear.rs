@@ -6,7 +6,7 @@ use super::rows::Rows;
 use super::scratch::Buffer;
 use super::{Cpu, TILE_ROWS};
 use crate::kernels::formats::{BLOCK, Floats, PANEL, Sums, Term, Terms};
-use crate::kernels::{Matrix, Mxfp4, Precision};
+use crate::kernels::{Matrix, Mxfp4Runs, Precision};
 
 /// Multiply-adds in a work item: few enough to even out fast and slow cores, and enough that a
 /// thread streams through neighbouring panels.
@@ -90,8 +90,13 @@ impl Cpu {
         }
     }
 
-    pub(super) fn expert_product(&self, weights: Mxfp4, x: &Rows, precision: Precision) -> Rows {
-        assert_eq!(x.width(), weights.blocks() * BLOCK);
+    pub(super) fn expert_product(
+        &self,
+        weights: &Mxfp4Runs,
+        x: &Rows,
+        precision: Precision,
+    ) -> Rows {
+        assert_eq!(x.width(), weights.columns());
         let terms =
             (precision == Precision::Int8).then(|| x.quantized(|| self.quantize(x)).terms());
         let floats = Floats::row_major(x.values(), x.width(), x.width());

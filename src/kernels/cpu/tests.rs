@@ -5,7 +5,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::kernels::testing::{Random, bits, packed, read_tensor, seeded, shared};
-use crate::kernels::{BLOCK, IndexQueries, KernelChoice, Mxfp4, Precision};
+use crate::kernels::{BLOCK, IndexQueries, KernelChoice, Mxfp4Runs, Precision};
 
 fn fastest() -> Cpu {
     Cpu::new(Kernels::choose(KernelChoice::Auto).unwrap(), 3).unwrap()
@@ -76,8 +76,8 @@ fn decoded(codes: &[u8], scales: &[u8]) -> Vec<f64> {
 }
 
 /// Every weight as a kernel set sees it, `[column][row]`, by multiplying with unit vectors.
-fn weights_as_computed(cpu: &Cpu, matrix: Mxfp4, precision: Precision) -> Vec<f32> {
-    let columns = matrix.blocks() * BLOCK;
+fn weights_as_computed(cpu: &Cpu, matrix: &Mxfp4Runs, precision: Precision) -> Vec<f32> {
+    let columns = matrix.columns();
     // 127 has a scale of one as an 8-bit term, and the quotient is exact again.
     let unit = |column| (0..columns).map(move |at| if at == column { 127.0 } else { 0.0 });
     let tiles = (0..columns).step_by(BLOCK).flat_map(|first| {
@@ -87,8 +87,8 @@ fn weights_as_computed(cpu: &Cpu, matrix: Mxfp4, precision: Precision) -> Vec<f3
     tiles.map(|value| value / 127.0).collect()
 }
 
-fn assert_decodes_exactly(matrix: Mxfp4, expected: &[f64]) {
-    let (rows, columns) = (matrix.rows(), matrix.blocks() * BLOCK);
+fn assert_decodes_exactly(matrix: &Mxfp4Runs, expected: &[f64]) {
+    let (rows, columns) = (matrix.rows(), matrix.columns());
     for kernels in Kernels::available() {
         for precision in [Precision::Bf16, Precision::Int8] {
             let found = weights_as_computed(&Cpu::new(kernels, 2).unwrap(), matrix, precision);
@@ -113,7 +113,7 @@ fn shared_mxfp4_decodes_the_real_sample_exactly() {
     let expected: Vec<f64> =
         read_tensor::<f32>(&path, "values").into_iter().map(f64::from).collect();
     assert_eq!(expected.len(), 64 * 3584);
-    assert_decodes_exactly(Mxfp4::new(&codes, &scales, 3584), &expected);
+    assert_decodes_exactly(&Mxfp4Runs::new(vec![&codes], &scales, 3584), &expected);
 }
 
 #[test]
@@ -121,7 +121,10 @@ fn mxfp4_rows_with_any_spread_of_scales_decode_exactly() {
     // Each row jumps across the whole range in which 127 times a weight still fits an f32.
     let scales: Vec<u8> = (0..32 * 8).map(|at| (at * 97 % 245) as u8).collect();
     let codes = Random::new(1).bytes(16 * scales.len(), 0..=255);
-    assert_decodes_exactly(Mxfp4::new(&codes, &scales, 8 * BLOCK), &decoded(&codes, &scales));
+    assert_decodes_exactly(
+        &Mxfp4Runs::new(vec![&codes], &scales, 8 * BLOCK),
+        &decoded(&codes, &scales),
+    );
 }
 
 #[test]
@@ -132,7 +135,7 @@ fn the_highest_mxfp4_scale_is_a_number_and_the_one_after_it_is_nan() {
         for precision in [Precision::Bf16, Precision::Int8] {
             let cpu = Cpu::new(kernels, 1).unwrap();
             let y = cpu.expert_product(
-                Mxfp4::new(&codes, &scales, BLOCK),
+                &Mxfp4Runs::new(vec![&codes], &scales, BLOCK),
                 &cpu.upload(&[127.0 / 1024.0; BLOCK], BLOCK),
                 precision,
             );

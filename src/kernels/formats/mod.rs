@@ -10,7 +10,7 @@ mod terms;
 
 pub use bf16::{Bf16Column, bf16_to_f32};
 pub use int8::Int8Block;
-pub use mxfp4::{E2M1_X2, Mxfp4, ScaleWords};
+pub use mxfp4::{E2M1_X2, Mxfp4, Mxfp4Runs, ScaleWords};
 pub use terms::{Term, Terms};
 
 /// Weight rows in a panel.

@@ -5,7 +5,41 @@ use super::{BLOCK, PANEL};
 /// Twice the value of each E2M1 code, which makes all sixteen integers.
 pub const E2M1_X2: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
-/// Rows of an MXFP4 matrix: two codes a byte, the even column low, and a scale byte per block.
+/// An MXFP4 matrix whose codes lie in separate runs of whole panels, as they were read.
+#[derive(Clone)]
+pub struct Mxfp4Runs<'a> {
+    /// All but the last are equally long.
+    codes: Vec<&'a [u8]>,
+    scales: &'a [u8],
+    columns: usize,
+}
+
+impl<'a> Mxfp4Runs<'a> {
+    pub fn new(codes: Vec<&'a [u8]>, scales: &'a [u8], columns: usize) -> Self {
+        assert_eq!(codes.iter().map(|run| run.len()).sum::<usize>(), scales.len() * BLOCK / 2);
+        Self { codes, scales, columns }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.scales.len() * BLOCK / self.columns
+    }
+
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    pub fn panel(&self, index: usize) -> Mxfp4<'a> {
+        let (codes, scales) = (PANEL * self.columns / 2, PANEL * self.columns / BLOCK);
+        let per_run = self.codes[0].len() / codes;
+        Mxfp4::new(
+            &self.codes[index / per_run][index % per_run * codes..][..codes],
+            &self.scales[index * scales..][..scales],
+            self.columns,
+        )
+    }
+}
+
+/// A panel of an MXFP4 matrix: two codes a byte, the even column low, and a scale byte per block.
 #[derive(Clone, Copy)]
 pub struct Mxfp4<'a> {
     codes: &'a [u8],
@@ -16,13 +50,9 @@ pub struct Mxfp4<'a> {
 impl<'a> Mxfp4<'a> {
     pub fn new(codes: &'a [u8], scales: &'a [u8], columns: usize) -> Self {
         let blocks = columns / BLOCK;
-        assert!(columns.is_multiple_of(BLOCK) && scales.len().is_multiple_of(blocks * PANEL));
+        assert!(columns.is_multiple_of(BLOCK) && scales.len() == blocks * PANEL);
         assert_eq!(codes.len(), scales.len() * BLOCK / 2);
         Self { codes, scales, blocks }
-    }
-
-    pub fn rows(&self) -> usize {
-        self.scales.len() / self.blocks
     }
 
     /// Blocks in a row.
@@ -30,13 +60,7 @@ impl<'a> Mxfp4<'a> {
         self.blocks
     }
 
-    pub fn panel(&self, index: usize) -> Self {
-        let count = PANEL * self.blocks;
-        let codes = &self.codes[index * count * BLOCK / 2..][..count * BLOCK / 2];
-        Self { codes, scales: &self.scales[index * count..][..count], blocks: self.blocks }
-    }
-
-    /// At least a panel of codes, a block to an element, row after row.
+    /// The codes, a block to an element, row after row.
     pub fn codes(&self) -> &'a [[u8; BLOCK / 2]] {
         &self.codes.as_chunks().0[..PANEL * self.blocks]
     }

@@ -81,6 +81,10 @@ impl Kernels {
         sets
     }
 
+    pub fn fastest() -> Self {
+        *Self::available().last().expect("the scalar set runs anywhere")
+    }
+
     pub fn choose(choice: KernelChoice) -> Result<Self> {
         let wanted = format!("{choice:?}").to_lowercase();
         let sets = Self::available();

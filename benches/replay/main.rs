@@ -1,0 +1,260 @@
+//! Replays made-up routes through the real scheduler, cache and readers, on a model of the ARGODRIVE
+//! fork's rig: `cargo bench --bench replay [-- WORD...]` runs the cases whose names have any word.
+//!
+//! Sizes are a 64th of the real ones and time runs slower, so that a small machine can really do
+//! the reads. All figures are scaled back.
+
+// The library keeps these private, since whatever is public must stay as it is.
+#[allow(unused)]
+#[path = "../../src/checkpoint/mod.rs"]
+mod checkpoint;
+#[allow(unused)]
+#[path = "../../src/experts/mod.rs"]
+mod experts;
+#[allow(unused)]
+#[path = "../../src/install/mod.rs"]
+mod install;
+#[allow(unused)]
+#[path = "../../src/io/mod.rs"]
+mod io;
+#[allow(unused)]
+#[path = "../../src/kernels/mod.rs"]
+mod kernels;
+mod rig;
+mod routes;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use experts::{Counts, Demand, DriveReport, Experts, Room};
+use install::Drives;
+use io::reader::{self, Reader, ReaderKind};
+use kernels::testing::Random;
+use rig::{Rig, SHRINK};
+use routes::Route;
+
+/// Seconds here for each on the modelled machine.
+const SLOWDOWN: f64 = 4.0;
+/// In GB/s.
+const FORK: [f64; 4] = [13.6, 7.1, 7.1, 5.7];
+const CACHE: usize = 2852;
+const COMPUTE_S: f64 = 1.5e-3;
+const STALL_S: f64 = 50e-3;
+/// Decoded before the timed tokens: with no reads, then with unpaced ones, then paced.
+const WARM_UP: [usize; 3] = [120, 20, 1];
+const TOKENS: usize = 16;
+const PROMPT: usize = 512;
+/// The rows of a wide pass from which the engine guesses.
+const GUESSING_ROWS: usize = 128;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Twist {
+    None,
+    Prompt,
+    NoLookAhead,
+    /// The fastest drive halves its rate as the timed tokens begin.
+    Halves,
+    /// One in a hundred of the fastest drive's pieces stalls.
+    Stalls,
+}
+
+struct Case {
+    name: &'static str,
+    rates: &'static [f64],
+    /// Of the experts, on each added drive.
+    share: f64,
+    twist: Twist,
+}
+
+const fn mirrors(name: &'static str, rates: &'static [f64], twist: Twist) -> Case {
+    Case { name, rates, share: 1.0, twist }
+}
+
+const CASES: [Case; 12] = [
+    mirrors("four drives", &FORK, Twist::None),
+    mirrors("three drives", FORK.split_at(3).0, Twist::None),
+    mirrors("two drives", FORK.split_at(2).0, Twist::None),
+    mirrors("one drive", FORK.split_at(1).0, Twist::None),
+    Case { name: "placed, 60 % on each added drive", rates: &FORK, share: 0.6, twist: Twist::None },
+    // Equal stripes at their best: every drive at the slowest one's rate, with no seams.
+    mirrors("RAID-0", &[4.0 * FORK[3]], Twist::None),
+    mirrors("the fastest halves its rate", &FORK, Twist::Halves),
+    mirrors("1 % of the fastest's pieces stall", &FORK, Twist::Stalls),
+    mirrors("with a fifth, 20 times slower", &[13.6, 7.1, 7.1, 5.7, 5.7 / 20.0], Twist::None),
+    mirrors("no look-ahead", &FORK, Twist::NoLookAhead),
+    mirrors("four drives again", &FORK, Twist::None),
+    mirrors("512-token prompt, cold", &FORK, Twist::Prompt),
+];
+
+fn scaled(gigabytes_per_second: f64) -> f64 {
+    gigabytes_per_second * 1e9 / SHRINK / SLOWDOWN
+}
+
+/// Paced, and with some pieces held up after their turn, as in a drive that retries a block.
+fn stalling_reader(drives: &Drives) -> Box<dyn Reader> {
+    let (pace, mut random) = (drives.list[0].pace.clone().unwrap(), Random::new(1));
+    let when = move |request: &reader::Request| {
+        let stall = if random.below(100) == 0 { STALL_S * SLOWDOWN } else { 0.0 };
+        pace.book(request.extent.wanted().len()) + Duration::from_secs_f64(stall)
+    };
+    reader::delayed(reader::start(ReaderKind::Auto, None).unwrap(), when).unwrap()
+}
+
+struct Replay<'a> {
+    experts: Experts,
+    routes: &'a [Vec<Route>],
+    looks_ahead: bool,
+}
+
+impl Replay<'_> {
+    fn demand(&self, layer: usize, rows: &Range<usize>) -> Demand {
+        let mut demand = Demand::new(self.experts.drives().config.num_experts);
+        rows.clone().for_each(|row| {
+            demand.add_row(self.routes[layer][row].chosen.iter().copied(), row + 1 == rows.end)
+        });
+        demand
+    }
+
+    /// Each layer computes first, then routes, then waits for its experts.
+    fn pass(&mut self, rows: Range<usize>, compute: Duration) {
+        for layer in self.experts.drives().config.expert_layers() {
+            std::thread::sleep(compute);
+            let guessing = rows.start..rows.end.min(rows.start + GUESSING_ROWS);
+            let guess = || {
+                self.routes[layer + 1][guessing.clone()]
+                    .iter()
+                    .map(|route| route.guessed.clone())
+                    .collect()
+            };
+            let demand = self.demand(layer, &rows);
+            let mut delivery = self.experts.deliver(layer, &demand);
+            if self.looks_ahead {
+                delivery.look_ahead(guessing.len(), guess);
+            }
+            while delivery.next_batch().unwrap().is_some() {}
+        }
+    }
+
+    /// Lets the cache learn what is used, with no buffers and so no reads.
+    fn remember(&mut self, rows: Range<usize>) {
+        self.experts.resize(Room { slots: 0, ring: 0 });
+        for (row, layer) in
+            rows.flat_map(|row| (1..self.routes.len()).map(move |layer| (row, layer)))
+        {
+            let demand = self.demand(layer, &(row..row + 1));
+            self.experts.deliver(layer, &demand);
+        }
+    }
+}
+
+struct Outcome {
+    seconds: f64,
+    counts: Counts,
+    /// During the timed part.
+    drives: Vec<DriveReport>,
+    summed_rate: f64,
+}
+
+fn run(case: &Case, rig: &Rig, routes: &[Vec<Route>], uses: &[f64]) -> Outcome {
+    let drives =
+        rig.drives(&Vec::from_iter(case.rates.iter().copied().map(scaled)), case.share, uses);
+    let reader = |drive: usize| match case.twist {
+        Twist::Stalls if drive == 0 => stalling_reader(&drives),
+        _ => reader::start(ReaderKind::Auto, drives.list[drive].pace.clone()).unwrap(),
+    };
+    let experts =
+        Experts::with_readers(Arc::clone(&drives), (0..case.rates.len()).map(reader).collect());
+    let mut replay = Replay { experts, routes, looks_ahead: case.twist != Twist::NoLookAhead };
+    let set_rates = |rates: &[f64], factor: f64| {
+        drives.list.iter().zip(rates).for_each(|(drive, &rate)| {
+            drive.pace.as_ref().unwrap().set_rate(factor * scaled(rate))
+        });
+    };
+    let (ring, compute) =
+        (Experts::least_ring(&rig.config), Duration::from_secs_f64(COMPUTE_S * SLOWDOWN));
+    let (mut rates, mut passes) = (case.rates.to_vec(), vec![0..PROMPT; 1]);
+    if case.twist == Twist::Prompt {
+        replay.experts.resize(Room::for_pass(&rig.config, CACHE, PROMPT));
+    } else {
+        let [unread, unpaced, paced] = [1, 2, 3].map(|stages| WARM_UP[..stages].iter().sum());
+        replay.remember(0..unread);
+        replay.experts.resize(Room { slots: CACHE, ring });
+        set_rates(&rates, 100.0);
+        (unread..unpaced).for_each(|row| replay.pass(row..row + 1, Duration::ZERO));
+        set_rates(&rates, 1.0);
+        (unpaced..paced).for_each(|row| replay.pass(row..row + 1, compute));
+        passes = (paced..paced + TOKENS).map(|row| row..row + 1).collect();
+    }
+    if case.twist == Twist::Halves {
+        rates[0] /= 2.0;
+        set_rates(&rates, 1.0);
+    }
+    let (counts, reports, started) =
+        (replay.experts.counts(), replay.experts.drive_reports(), Instant::now());
+    passes.into_iter().for_each(|rows| replay.pass(rows, compute));
+    Outcome {
+        seconds: started.elapsed().as_secs_f64() / SLOWDOWN,
+        counts: replay.experts.counts() - counts,
+        drives: replay
+            .experts
+            .drive_reports()
+            .iter()
+            .zip(&reports)
+            .map(|(after, before)| after.since(before))
+            .collect(),
+        summed_rate: if case.name == "RAID-0" { FORK.iter().sum() } else { rates.iter().sum() },
+    }
+}
+
+fn print(case: &Case, outcome: &Outcome, expert_bytes: f64) {
+    let Outcome { seconds, counts, .. } = outcome;
+    let (read, useful) =
+        (counts.bytes as f64 * SHRINK / 1e9, counts.reads as f64 * expert_bytes / 1e9);
+    let (pace, bytes) = match case.twist {
+        Twist::Prompt => (format!("{seconds:.1} s"), format!("{:.3} TB", read / 1e3)),
+        _ => (
+            format!("{:.2} tok/s", TOKENS as f64 / seconds),
+            format!("{:.1} GB", read / TOKENS as f64),
+        ),
+    };
+    let drive = |report: &DriveReport| {
+        let [median, tail] =
+            [0.5, 0.99].map(|share| report.latency(share).unwrap_or(0.0) * 1e3 / SLOWDOWN);
+        format!("{:.0} % {median:.1}/{tail:.1}", 100.0 * report.bytes as f64 / counts.bytes as f64)
+    };
+    println!(
+        "| {} | {pace} | {bytes} | {:.0} % | {:.1} % | {} | {} |",
+        case.name,
+        100.0 * counts.hits as f64 / (counts.hits + counts.reads) as f64,
+        100.0 * useful / seconds / outcome.summed_rate,
+        outcome.drives.iter().map(|drive| drive.rescues).sum::<u64>(),
+        Vec::from_iter(outcome.drives.iter().map(drive)).join(", ")
+    );
+}
+
+fn main() {
+    let words: Vec<String> =
+        std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let rig = Rig::new();
+    let routes = routes::sequence(&rig.config, 0, PROMPT);
+    // Placement learns from other sequences than the one that is timed.
+    let mut uses = vec![0.0; rig.config.expert_count()];
+    for other in (1..=16).map(|seed| routes::sequence(&rig.config, seed, 32)) {
+        for (uses, routes) in uses.chunks_mut(rig.config.num_experts).zip(&other[1..]) {
+            routes.iter().flat_map(|route| &route.chosen).for_each(|&expert| uses[expert] += 1.0);
+        }
+    }
+    println!("Look-ahead recall: {:.1} %\n", 100.0 * routes::recall(&routes));
+    println!(
+        "| Case | Speed | Read | Hits | Useful, of the summed rate | Rescues | Each drive: share, median/p99 ms |"
+    );
+    println!("|---|---|---|---|---|---|---|");
+    let expert_bytes = checkpoint::Pieces::new(&rig.config).expert_bytes() as f64 * SHRINK;
+    let is_wanted =
+        |case: &&Case| words.is_empty() || words.iter().any(|word| case.name.contains(word));
+    CASES
+        .iter()
+        .filter(is_wanted)
+        .for_each(|case| print(case, &run(case, &rig, &routes, &uses), expert_bytes));
+}

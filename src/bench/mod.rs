@@ -1,0 +1,3 @@
+//! Measurements and forecasts.
+
+pub mod forecast;

@@ -1,0 +1,55 @@
+//! A made-up checkpoint as the release's shards.
+
+use anyhow::Result;
+use serde_json::{Map, Value, json};
+
+use super::Output;
+use crate::checkpoint::Config;
+use crate::checkpoint::tensors::{self, Tensor};
+
+pub(super) fn write(output: &Output) -> Result<()> {
+    let config = &output.synth.config;
+    let (count, mut weight_map) = (config.num_hidden_layers + 1, Map::new());
+    for shard in 0..count {
+        let (name, tensors) = (shard_name(shard, count), shard_tensors(config, shard));
+        output.write(&name, &header(&tensors), &tensors)?;
+        weight_map.extend(tensors.into_iter().map(|tensor| (tensor.name, name.clone().into())));
+    }
+    let index =
+        json!({ "metadata": { "total_size": output.synth.bytes() }, "weight_map": weight_map });
+    output.write("model.safetensors.index.json", format!("{index:#}").as_bytes(), &[])
+}
+
+fn shard_name(shard: usize, count: usize) -> String {
+    format!("model-{:05}-of-{count:06}.safetensors", shard + 1)
+}
+
+/// A shard for each layer, then one for the ends; the widest type first, then by name.
+pub fn shard_tensors(config: &Config, shard: usize) -> Vec<Tensor> {
+    let mut tensors = if shard < config.num_hidden_layers {
+        tensors::layer(config, shard)
+    } else {
+        tensors::ends(config)
+    };
+    if config.expert_layers().contains(&shard) {
+        tensors.extend(
+            (0..config.num_experts).flat_map(|expert| tensors::expert(config, shard, expert)),
+        );
+    }
+    tensors.sort_by(|a, b| (a.dtype, &a.name).cmp(&(b.dtype, &b.name)));
+    tensors
+}
+
+/// The length and the padded JSON that start a shard.
+pub fn header(tensors: &[Tensor]) -> Vec<u8> {
+    let mut end = 0;
+    let entries = tensors.iter().map(|tensor| {
+        let start = end;
+        end += tensor.bytes();
+        let entry = json!({ "dtype": tensor.dtype.name(), "shape": tensor.shape, "data_offsets": [start, end] });
+        (tensor.name.clone(), entry)
+    });
+    let mut text = Value::Object(entries.collect()).to_string().into_bytes();
+    text.resize(text.len().next_multiple_of(8), b' ');
+    [&(text.len() as u64).to_le_bytes()[..], &text].concat()
+}

@@ -1,0 +1,205 @@
+//! The trunk in memory. Matrices that do not fit are read for each pass, a layer ahead.
+
+mod int8_store;
+mod loader;
+mod residency;
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use crate::checkpoint::tensors::{self, Role, Tensor};
+use crate::install::Install;
+use crate::kernels::{Cpu, Kernels, Matrix, Precision};
+use crate::model::{Model, Spine, spine_tensors};
+use loader::{Loader, Loading, ModelSource};
+pub use loader::{loader_threads, staging_bytes};
+pub use residency::Residency;
+
+/// Matrices loaded together, so that small ones keep the drive busy too.
+const GROUP: usize = 8;
+
+pub struct Trunk {
+    pub spine: Spine<Cpu>,
+    loader: Arc<Loader>,
+    tensors: Vec<(usize, Tensor)>,
+    residency: Residency,
+    /// How many of the residency's order stay.
+    kept: usize,
+    /// For each layer, the places of the matrices that stream.
+    streamed: Vec<Vec<usize>>,
+    /// The layer whose streamed matrices are in the spine.
+    current: Option<usize>,
+    ahead: Option<(usize, Loading)>,
+    spare: Vec<Matrix>,
+}
+
+impl Trunk {
+    /// Loads the model with `kept` of its spine's matrices. Tells `progress` the share done.
+    pub fn load(
+        install: &Install,
+        cpu: &Cpu,
+        precision: Precision,
+        residency: Residency,
+        kept: usize,
+        progress: impl Fn(f64),
+    ) -> Result<(Self, Model<Cpu>)> {
+        let config = &install.checkpoint.config;
+        let loader = Loader::new(install, cpu.kernels(), precision, cpu.threads())?;
+        let tensors = spine_tensors(config);
+        // Streaming from the released weights would read twice as much, and pack it every time.
+        let streamed = residency.order[kept..].iter().map(|&index| &tensors[index].1);
+        let unmade =
+            streamed.filter(|tensor| loader.store.iter().any(|store| !store.has(&tensor.name)));
+        let unmade =
+            Vec::from_iter(unmade.filter(|_| loader.store.iter().any(|store| store.can_save())));
+
+        let own = tensors::trunk(config).filter(|tensor| match tensor.role {
+            Role::Spine => tensor.name == tensors::HEAD,
+            role => role != Role::Streamed,
+        });
+        let staying = residency.order[..kept].iter().map(|&index| &tensors[index].1);
+        let total = own.map(|tensor| tensor.bytes()).sum::<usize>()
+            + staying.chain(unmade.iter().copied()).map(Tensor::bytes).sum::<usize>();
+        let done = Cell::new(0);
+        let advance = |bytes: usize| {
+            done.set(done.get() + bytes);
+            progress(done.get() as f64 / total as f64);
+        };
+        for tensor in unmade {
+            loader.load(&tensor.name)?;
+            advance(tensor.bytes());
+        }
+        let model = Model::load(
+            cpu,
+            config,
+            precision,
+            &ModelSource { loader: &loader, progress: &advance },
+        )?;
+
+        let mut trunk = Self {
+            spine: Spine(tensors.iter().map(|_| None).collect()),
+            loader,
+            tensors,
+            residency,
+            kept: 0,
+            streamed: vec![Vec::new(); config.num_hidden_layers],
+            current: None,
+            ahead: None,
+            spare: Vec::new(),
+        };
+        trunk.keep(kept, advance)?;
+        Ok((trunk, model))
+    }
+
+    pub fn bytes_read(&self) -> u64 {
+        self.loader.bytes_read()
+    }
+
+    /// Reads the embeddings of some ids, end to end.
+    pub fn embedder(&self, hidden: usize) -> impl Fn(&[u32]) -> Result<Vec<f32>> + Sync {
+        let loader = &self.loader;
+        move |ids| {
+            let rows = ids.iter().map(|&id| id as usize * hidden..(id as usize + 1) * hidden);
+            loader.floats(tensors::EMBEDDING, rows.collect())
+        }
+    }
+
+    /// Changes how many matrices stay.
+    pub fn resize(&mut self, kept: usize) -> Result<()> {
+        if kept == self.kept { Ok(()) } else { self.keep(kept, |_| {}) }
+    }
+
+    fn keep(&mut self, kept: usize, progress: impl Fn(usize)) -> Result<()> {
+        self.put_back();
+        self.drop_ahead();
+        self.spare.clear();
+        self.kept = self.kept.min(kept);
+        self.residency.order[self.kept..].iter().for_each(|&index| self.spine.0[index] = None);
+        let loaded = self.residency.order[self.kept..kept].chunks(GROUP).try_for_each(|group| {
+            let orders = group.iter().map(|&index| self.loader.order(&self.tensors[index].1.name));
+            let matrices =
+                self.loader.finish(self.loader.start(orders.collect::<Result<_>>()?)?)?;
+            for (&index, matrix) in group.iter().zip(matrices) {
+                self.spine.0[index] = Some(matrix);
+                self.kept += 1;
+                progress(self.tensors[index].1.bytes());
+            }
+            Ok(())
+        });
+        self.streamed.iter_mut().for_each(Vec::clear);
+        for &index in &self.residency.order[self.kept..] {
+            self.streamed[self.tensors[index].0].push(index);
+        }
+        loaded
+    }
+
+    /// Puts all matrices of `layer` in the spine, and starts reading those of the next.
+    pub fn bring(&mut self, layer: usize) -> Result<()> {
+        if self.current == Some(layer) {
+            return Ok(());
+        }
+        self.put_back();
+        let loading = match self.ahead.take_if(|(ahead, _)| *ahead == layer) {
+            Some((_, loading)) => Some(loading),
+            None => {
+                self.drop_ahead();
+                self.start(layer)?
+            }
+        };
+        let next = (layer + 1) % self.streamed.len();
+        if next != layer {
+            self.ahead = self.start(next)?.map(|loading| (next, loading));
+        }
+        let matrices = loading.map_or(Ok(Vec::new()), |loading| self.loader.finish(loading))?;
+        for (&index, matrix) in self.streamed[layer].iter().zip(matrices) {
+            self.spine.0[index] = Some(matrix);
+        }
+        self.current = Some(layer);
+        Ok(())
+    }
+
+    fn start(&mut self, layer: usize) -> Result<Option<Loading>> {
+        let order = |&index: &usize| {
+            let Tensor { name, shape, .. } = &self.tensors[index].1;
+            match self.spare.iter().position(|spare| [spare.rows(), spare.columns()] == shape[..]) {
+                Some(at) => Ok((name.clone(), self.spare.swap_remove(at))),
+                None => self.loader.order(name),
+            }
+        };
+        let orders = self.streamed[layer].iter().map(order).collect::<Result<Vec<_>>>()?;
+        (!orders.is_empty()).then(|| self.loader.start(orders)).transpose()
+    }
+
+    fn put_back(&mut self) {
+        let lent = self.current.take().into_iter().flat_map(|layer| &self.streamed[layer]);
+        self.spare.extend(lent.filter_map(|&index| self.spine.0[index].take()));
+    }
+
+    /// Waits for it, since its memory is in use until then. A fault will show when it matters.
+    fn drop_ahead(&mut self) {
+        let finished = self.ahead.take().and_then(|(_, loading)| self.loader.finish(loading).ok());
+        self.spare.extend(finished.into_iter().flatten());
+    }
+}
+
+/// For a made-up checkpoint in which each of `groups` shares one file: makes the int8 trunk in the
+/// same way. Tells `progress` the share done.
+pub fn make_linked_int8(
+    install: &Install,
+    kernels: Kernels,
+    groups: &[Vec<Tensor>],
+    progress: impl Fn(f64),
+) -> Result<()> {
+    let loader = Loader::new(install, kernels, Precision::Int8, 1)?;
+    let store = loader.store.as_ref().expect("an int8 loader has a store");
+    store.skip_room_check()?;
+    let groups = Vec::from_iter(groups.iter().filter(|group| group[0].role == Role::Spine));
+    for (done, group) in groups.iter().enumerate() {
+        loader.load(&group[0].name)?;
+        group[1..].iter().try_for_each(|tensor| store.link(&group[0].name, &tensor.name))?;
+        progress((done + 1) as f64 / groups.len() as f64);
+    }
+    Ok(())
+}
