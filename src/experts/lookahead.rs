@@ -24,7 +24,7 @@ pub struct Lookahead {
 
 impl Lookahead {
     /// For drives that would otherwise be idle, where a wrong guess costs little.
-    pub const IDLE_DRIVES: f32 = 0.4;
+    pub const IDLE_DRIVES: f32 = 0.45;
     /// For drives with other work, where it costs as much as a right one saves.
     pub const BUSY_DRIVES: f32 = 0.97;
 

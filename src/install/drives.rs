@@ -93,6 +93,6 @@ impl Drives {
     /// Room for any piece.
     pub fn piece_buffer(&self) -> Result<Pages> {
         let largest = self.pieces.list.iter().map(|piece| piece.bytes()).max();
-        Pages::new(Extent::room_for(largest.unwrap_or(0)))
+        Pages::for_reads(Extent::room_for(largest.unwrap_or(0)))
     }
 }

@@ -80,7 +80,7 @@ impl DirectFile {
     /// Reads `bytes` at any offset into a new vector. For small reads.
     pub fn read_vec(&self, start: u64, bytes: usize) -> Result<Vec<u8>> {
         let extent = Extent::covering(start, bytes);
-        let mut buffer = Pages::new(extent.span_bytes())?;
+        let mut buffer = Pages::for_reads(extent.span_bytes())?;
         self.read(extent, &mut buffer)?;
         Ok(buffer[extent.wanted()].to_vec())
     }

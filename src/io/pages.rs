@@ -55,6 +55,17 @@ impl Pages {
         Ok(pages)
     }
 
+    /// A buffer of at least `bytes` for a drive to fill. In huge pages a read is one stretch of
+    /// physical memory, which some drives serve five times as fast.
+    pub fn for_reads(bytes: usize) -> Result<Self> {
+        Self::for_weights(Self::size_for_reads(bytes))
+    }
+
+    pub fn size_for_reads(bytes: usize) -> usize {
+        const HUGE_PAGE: usize = 2 << 20;
+        if bytes < HUGE_PAGE / 4 { bytes } else { bytes.next_multiple_of(HUGE_PAGE) }
+    }
+
     /// Neighbours in one mapping, so that huge pages can span them, each with an owner of its own.
     pub fn side_by_side(sizes: &[usize]) -> Result<Vec<Self>> {
         assert!(!sizes.is_empty());

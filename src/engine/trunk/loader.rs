@@ -15,7 +15,8 @@ use crate::io::{DirectFile, Extent, Paces, Pages, Pulse, Watched, silent_drive};
 use crate::kernels::{Kernels, Matrix, PANEL, Precision};
 use crate::model::{Source, footprint};
 
-const PIECE_BYTES: usize = 2 << 20;
+/// Just under two huge pages.
+const PIECE_BYTES: usize = 4_000_000;
 
 /// Its threads wait for the drive as much as they compute, so they are not the compute threads.
 pub struct Loader {
@@ -47,11 +48,11 @@ pub fn staging_bytes(config: &Config) -> usize {
     let piece = |tensor: tensors::Tensor| {
         tensor.bytes().min(2 * tensor.shape[1] * piece_rows(tensor.shape[1]))
     };
-    Extent::room_for(matrices.map(piece).max().unwrap_or(0))
+    Pages::size_for_reads(Extent::room_for(matrices.map(piece).max().unwrap_or(0)))
 }
 
 fn piece_rows(columns: usize) -> usize {
-    (PIECE_BYTES / (2 * columns)).max(1).next_multiple_of(PANEL)
+    (PIECE_BYTES / (2 * columns * PANEL)).max(1) * PANEL
 }
 
 impl Loader {
@@ -146,7 +147,7 @@ impl Loader {
                 2 * columns * (end - start),
             );
             let spare = staging().pop();
-            let mut buffer = spare.map_or_else(|| Pages::new(self.staging_bytes), Ok)?;
+            let mut buffer = spare.map_or_else(|| Pages::for_reads(self.staging_bytes), Ok)?;
             pace.iter().for_each(|pace| pace.wait_for(extent.wanted().len()));
             file.read(extent, &mut buffer)?;
             pulse.beat();
