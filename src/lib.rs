@@ -14,6 +14,8 @@ mod install;
 mod io;
 mod kernels;
 mod model;
+mod openai;
+mod server;
 mod text;
 
 pub use cli::main;

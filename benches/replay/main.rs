@@ -35,7 +35,7 @@ use rig::{Rig, SHRINK};
 use routes::Route;
 
 /// Seconds here for each on the modelled machine.
-const SLOWDOWN: f64 = 4.0;
+const SLOWDOWN: f64 = 6.0;
 /// In GB/s.
 const FORK: [f64; 4] = [13.6, 7.1, 7.1, 5.7];
 const CACHE: usize = 2852;

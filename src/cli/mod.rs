@@ -1,18 +1,25 @@
 //! The command line: flags in, terminal output out.
 
+mod chat;
 mod events;
 mod interrupt;
 mod model_flags;
 mod place;
+mod printer;
+mod reply_flags;
 mod report;
 mod run;
+mod serve;
 mod size;
+mod states;
 mod synth;
 mod terminal;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+
+use crate::io::system;
 
 /// Runs the whole Kimi K3 on one machine: the trunk stays in memory, and experts stream from SSDs.
 ///
@@ -28,8 +35,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Continue a prompt
+    /// Continue a prompt, or answer it once
     Run(run::Flags),
+    /// Talk to the model
+    Chat(chat::Flags),
+    /// Serve OpenAI's API, and a page to chat on
+    Serve(serve::Flags),
+    /// List or erase the saved states, which hold your text
+    States(states::Flags),
     /// Copy experts to further drives, so that all of them read together
     Place(place::Flags),
     /// Write a checkpoint with made-up weights, for tests and benchmarks
@@ -43,9 +56,13 @@ pub fn main() -> ExitCode {
     // A file-size limit should fail the write, which is handled, and not end the process.
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-    crate::io::system::allow_open_files();
+    system::allow_open_files();
+    system::tune_heap();
     let outcome = match cli.command.unwrap_or(Command::Run(cli.run)) {
         Command::Run(flags) => run::run(&flags),
+        Command::Chat(flags) => chat::run(&flags),
+        Command::Serve(flags) => serve::run(&flags),
+        Command::States(flags) => states::run(&flags),
         Command::Place(flags) => place::run(&flags),
         Command::Synth(flags) => synth::run(&flags),
     };

@@ -3,15 +3,16 @@
 use std::env;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use tempfile::TempDir;
 
 use super::size::{parse_directory_rate, parse_size};
-use super::terminal::say;
+use super::terminal::{Progress, say};
 use crate::checkpoint::synth::{Layout, Preset, Synth};
-use crate::engine::{Opened, Options, Planned};
+use crate::engine::{Engine, Keeping, Opened, Options, Planned};
 use crate::install::Locations;
 use crate::io::Paces;
 use crate::io::reader::ReaderKind;
@@ -73,7 +74,7 @@ pub struct ModelFlags {
     pub demo: bool,
     /// The precision of the trunk; the only setting that changes a result
     #[arg(long, env = "K3_SPINE", default_value = "int8")]
-    pub spine: Precision,
+    spine: Precision,
     /// A ceiling on the whole process, such as 96GB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<u64>,
@@ -83,6 +84,13 @@ pub struct ModelFlags {
     /// Where to compute: auto or cpu
     #[arg(long, env = "K3_DEV", default_value = "auto")]
     device: String,
+    /// Where to keep the model's state after a text, so that it is not processed twice [default:
+    /// disk; off for a raw `run`]
+    #[arg(long, value_name = "WHERE")]
+    states: Option<Keeping>,
+    /// The most that saved states may take on disk [default: 20GB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    states_size: Option<u64>,
     /// The most rows in one pass [default: as many as fit, up to 4096]
     #[arg(long, value_name = "N", help_heading = "Diagnosis")]
     pass_rows: Option<NonZero<usize>>,
@@ -96,19 +104,22 @@ pub struct ModelFlags {
 
 impl ModelFlags {
     /// With `--demo`, also returns the directory that holds the model until it is dropped.
-    pub fn open(&self) -> Result<(Opened, Option<TempDir>)> {
+    pub fn open(&self, usual_keeping: Keeping) -> Result<(Opened, Option<TempDir>)> {
         ensure!(
             ["auto", "cpu"].contains(&self.device.as_str()),
             "--device (or K3_DEV) is {}, but this millrace computes on the CPU only.\nUse --device cpu.",
             self.device
         );
+        let usual = Options::default();
         let options = Options {
             spine: self.spine,
             kernels: Kernels::choose(self.kernels)?,
-            threads: self.threads.unwrap_or(usual_options().threads),
+            threads: self.threads.unwrap_or(usual.threads),
             reader: self.reader,
             memory_bytes: self.memory,
             pass_rows: self.pass_rows.map(NonZero::get),
+            keeping: self.states.unwrap_or(usual_keeping),
+            states_bytes: self.states_size.unwrap_or(usual.states_bytes),
         };
         let (demo, mut locations) =
             (self.demo.then(write_demo).transpose()?, self.location.locations()?);
@@ -119,20 +130,25 @@ impl ModelFlags {
     }
 }
 
-/// What a command runs with if no flag says otherwise.
-pub fn usual_options() -> Options {
-    Options {
-        spine: Precision::default(),
-        kernels: Kernels::fastest(),
-        threads: std::thread::available_parallelism().map_or(1, NonZero::get),
-        reader: ReaderKind::default(),
-        memory_bytes: None,
-        pass_rows: None,
-    }
+pub fn load(planned: Planned, spine: Precision) -> Result<Engine> {
+    announce(&planned);
+    // Each bar begins when its work does, and ends with it.
+    let bar = |label: String| {
+        let progress = Mutex::new(None);
+        move |done: f64| {
+            let mut progress = progress.lock().expect("no holder panics");
+            progress.get_or_insert_with(|| Progress::new(label.clone())).set(done);
+            progress.take_if(|_| done >= 1.0);
+        }
+    };
+    planned.load(
+        bar(format!("[load] {} trunk", spine.name())),
+        bar("[load] memory for the expert cache".into()),
+    )
 }
 
 /// Says how memory will be used and what the drives hold, before the minutes of loading.
-pub fn announce(planned: &Planned) {
+fn announce(planned: &Planned) {
     let (plan, drives, size) =
         (planned.summary(), planned.drives(), |bytes| show_bytes(bytes as u64));
     let streams = match plan.streamed_bytes {

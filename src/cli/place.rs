@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering;
 use anyhow::{Result, bail, ensure};
 
 use super::interrupt::{INTERRUPTED, catch_interrupts};
-use super::model_flags::{LocationFlags, usual_options};
+use super::model_flags::LocationFlags;
 use super::size::parse_directory_size;
 use super::terminal::{Progress, confirm, say, show};
 use crate::bench::forecast::reading_seconds;
 use crate::checkpoint::{Checkpoint, ExpertDirectory};
+use crate::engine::Options;
 use crate::install::copier::{Chore, carry_out};
 use crate::install::placement::Situation;
 use crate::install::targets::{self, Target};
@@ -177,7 +178,7 @@ fn show_plan(install: &Install, situation: &Situation, plan: &[DriveSet], chores
     let rates = [&situation.present[..], plan].map(|holders| situation.combined_rate(holders));
     let [now, after] = rates.map(|rate| show_bytes(rate as u64));
     show(&format!("Modelled: together they give {now}/s now, and {after}/s after."));
-    if let Ok(memory) = usual_options().forecast(config, drives.list.len()) {
+    if let Ok(memory) = Options::default().forecast(config, drives.list.len()) {
         let own_rate = situation.rates.first().copied().unwrap_or(1.0);
         match rates.map(|rate| 1.0 / reading_seconds(config, &memory, own_rate, rate)) {
             [now, after] if now.is_finite() => show(&format!(

@@ -7,68 +7,86 @@ use serde_json::{Value, json};
 
 use super::events::nanoseconds;
 use crate::checkpoint::{Config, hex};
-use crate::engine::{Finish, Reply, Request};
+use crate::engine::{Answer, Finish, Options, PlanSummary, Run, Score};
 use crate::experts::DriveReport;
 use crate::install::Drive;
+use crate::io::system::show_bytes;
+use crate::openai::finish_reason;
 
 /// A finished run.
 pub struct Report<'a> {
-    pub request: &'a Request,
-    pub reply: &'a Reply,
-    pub finish: Finish,
-    pub text: &'a str,
+    pub prompt_ids: &'a [u32],
+    pub is_chat: bool,
+    /// If it sampled.
+    pub seed: Option<u64>,
+    pub run: &'a Run,
     pub drives: Vec<(&'a Drive, DriveReport)>,
     pub load_time: Duration,
     pub elapsed: Duration,
 }
 
+/// Borrows what can be large.
 #[derive(Serialize)]
 pub struct Json<'a> {
     prompt_ids: &'a [u32],
-    ids: &'a [u32],
+    ids: Vec<u32>,
     text: &'a str,
-    finish_reason: &'static str,
-    logits_sha256: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    top_ids: Option<Vec<&'a [u32]>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    top_logprobs: Option<Vec<&'a [f32]>>,
+    #[serde(flatten)]
+    occasional: Value,
+    finish_reason: Option<&'static str>,
+    logits_sha256: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    top_ids: Vec<&'a [u32]>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    top_logprobs: Vec<&'a [f32]>,
     stats: Value,
 }
 
 impl Report<'_> {
+    fn answer(&self) -> &Answer {
+        &self.run.reply.answers[0]
+    }
+
+    pub fn finish(&self) -> Finish {
+        self.answer().end.as_ref().map_or(Finish::Interrupted, |end| end.finish)
+    }
+
     pub fn json(&self) -> Json<'_> {
-        let top = || (self.request.top > 0).then(|| self.reply.top.iter());
+        let (answer, top, mut occasional) =
+            (self.answer(), &self.run.reply.prompt_scores, json!({}));
+        if self.is_chat {
+            occasional["reasoning"] = answer.reasoning.as_str().into();
+            occasional["tool_calls"] = answer
+                .calls
+                .iter()
+                .map(|call| json!({ "name": call.name, "arguments": call.arguments }))
+                .collect();
+        }
+        if let Some(seed) = self.seed {
+            occasional["seed"] = seed.into();
+        }
+        let score = |score: &Score| json!({ "logprob": score.logprob, "top_ids": score.ids, "top_logprobs": score.logprobs });
+        let scores = Vec::from_iter(answer.tokens.iter().flat_map(|token| &token.score).map(score));
+        if !scores.is_empty() {
+            occasional["logprobs"] = scores.into();
+        }
         Json {
-            prompt_ids: &self.request.prompt,
-            ids: &self.reply.ids,
-            text: self.text,
-            finish_reason: match self.finish {
-                Finish::StopToken => "stop",
-                Finish::MaxNew | Finish::ContextFull => "length",
-                Finish::Interrupted => "interrupted",
-            },
-            logits_sha256: hex(&self.reply.logits_sha256()),
-            top_ids: top().map(|top| top.map(|top| &top.ids[..]).collect()),
-            top_logprobs: top().map(|top| top.map(|top| &top.logprobs[..]).collect()),
+            prompt_ids: self.prompt_ids,
+            ids: answer.ids(),
+            text: &answer.content,
+            occasional,
+            finish_reason: finish_reason(answer),
+            logits_sha256: answer.end.as_ref().map(|end| hex(&end.logits_sha256)),
+            top_ids: top.iter().map(|top| &top.ids[..]).collect(),
+            top_logprobs: top.iter().map(|top| &top.logprobs[..]).collect(),
             stats: self.stats(),
         }
     }
 
     fn stats(&self) -> Value {
-        let reply = self.reply;
-        json!({
-            "load_s": self.load_time.as_secs_f64(),
-            "prefill_tps": rate(self.request.prompt.len(), reply.prefill_time),
-            "steady_tps": rate(reply.ids.len().saturating_sub(1), reply.decode_time),
-            "inclusive_tps": rate(reply.ids.len(), self.elapsed),
-            "passes": reply.passes,
-            "expert_reads": reply.experts.reads,
-            "expert_bytes": reply.experts.bytes,
-            "expert_hits": reply.experts.hits,
-            "prefill_expert_reads": reply.prefill_experts.reads,
-            "trunk_bytes": reply.trunk_bytes,
-            "drives": Value::from_iter(self.drives.iter().map(|(drive, report)| json!({
+        let (Run { reply, totals, .. }, generated) = (self.run, self.answer().tokens.len());
+        let drive = |(drive, report): &(&Drive, DriveReport)| {
+            json!({
                 "path": drive.path().to_string_lossy(),
                 "measured_bytes_per_s": drive.bytes_per_second.round(),
                 "bytes": report.bytes,
@@ -76,7 +94,21 @@ impl Report<'_> {
                 "p99_latency_s": report.latency(0.99),
                 "faults": report.faults,
                 "rescues": report.rescues,
-            }))),
+            })
+        };
+        json!({
+            "load_s": self.load_time.as_secs_f64(),
+            "prefill_tps": rate(self.prompt_ids.len() - reply.cached_tokens, self.run.prefill_time),
+            "steady_tps": rate(generated.saturating_sub(1), self.run.decode_time),
+            "inclusive_tps": rate(generated, self.elapsed),
+            "passes": totals.passes,
+            "cached_tokens": reply.cached_tokens,
+            "expert_reads": totals.experts.reads,
+            "expert_bytes": totals.experts.bytes,
+            "expert_hits": totals.experts.hits,
+            "prefill_expert_reads": self.run.prefill_reads,
+            "trunk_bytes": totals.trunk_bytes,
+            "drives": Value::from_iter(self.drives.iter().map(drive)),
             // Nothing drafts, so none are proposed.
             "drafts_proposed": 0,
             "drafts_accepted": 0,
@@ -85,17 +117,17 @@ impl Report<'_> {
 
     /// The fields of the `run_end` event.
     pub fn run_end(&self) -> Value {
-        let ids = &self.reply.ids;
+        let (ids, finish) = (self.answer().ids(), self.finish());
         json!({
-            "status": if self.finish == Finish::Interrupted { "interrupted" } else { "ok" },
+            "status": if finish == Finish::Interrupted { "interrupted" } else { "ok" },
             "duration_ns": nanoseconds(self.elapsed),
-            "prompt_token_ids": self.request.prompt,
+            "prompt_token_ids": self.prompt_ids,
             "emitted_token_ids": ids,
-            "completion_token_ids": ids[..ids.len() - usize::from(self.finish == Finish::StopToken)],
-            "completion_text": self.text,
+            "completion_token_ids": ids[..ids.len() - usize::from(finish == Finish::StopToken)],
+            "completion_text": self.answer().content,
             "runtime": self.stats(),
-            "stop_reason": match self.finish {
-                Finish::StopToken => "eos",
+            "stop_reason": match finish {
+                Finish::StopToken | Finish::StopString => "eos",
                 Finish::MaxNew => "max_new",
                 Finish::ContextFull => "context_full",
                 Finish::Interrupted => "interrupted",
@@ -104,10 +136,11 @@ impl Report<'_> {
     }
 }
 
-/// The name and fields of the event for the reply's newest token.
-pub fn step_event(reply: &Reply, took: Duration) -> (&'static str, Value) {
-    let step = reply.ids.len() - 1;
-    let (duration_ns, emitted) = (nanoseconds(took), &reply.ids[step..]);
+/// The name and fields of the event for the run's newest token.
+pub fn step_event(run: &Run) -> (&'static str, Value) {
+    let tokens = &run.reply.answers[0].tokens;
+    let (step, duration_ns) = (tokens.len() - 1, nanoseconds(run.step_time));
+    let emitted = [tokens[step].id];
     if step == 0 {
         return (
             "prefill_done",
@@ -126,24 +159,39 @@ pub fn step_event(reply: &Reply, took: Duration) -> (&'static str, Value) {
     ("decode_step", fields)
 }
 
-/// deltafin's cumulative line. Its rate includes loading and the prompt.
-pub fn stats_line(reply: &Reply, config: &Config, elapsed: Duration) -> String {
-    let speed = rate(reply.ids.len(), elapsed);
+/// deltafin's line about the set-up. Opening has found every expert, so none is left to download.
+pub fn native_line(options: &Options, plan: &PlanSummary, config: &Config, reader: &str) -> String {
+    let size = |bytes: usize| show_bytes(bytes as u64).replace(' ', "");
     format!(
-        "[stats] generated={} elapsed={:.3}s speed={speed:.4} token/s ({:.3} s/token) chunks={} \
+        "[native] spine={} kernels={} threads={} reader={reader} memory={} trunk={} cache-experts={}/{} lazy-missing=0",
+        options.spine.name(),
+        options.kernels.name(),
+        options.threads,
+        size(plan.limit_bytes),
+        size(plan.trunk_bytes),
+        plan.cache_slots,
+        config.expert_count(),
+    )
+}
+
+/// deltafin's cumulative line. Its rate includes loading and the prompt.
+pub fn stats_line(Run { reply, totals, .. }: &Run, config: &Config, elapsed: Duration) -> String {
+    let generated = reply.answers[0].tokens.len();
+    let speed = rate(generated, elapsed);
+    format!(
+        "[stats] generated={generated} elapsed={:.3}s speed={speed:.4} token/s ({:.3} s/token) chunks={} \
          committed_rows={} verify_tx=0 drafts=0/0 layer_passes={} expert_rows={} expert_tiles={}",
-        reply.ids.len(),
         elapsed.as_secs_f64(),
         1.0 / speed,
-        reply.passes,
-        reply.rows,
-        reply.passes * config.num_hidden_layers,
-        reply.rows * config.expert_layers().len(),
-        reply.experts.reads + reply.experts.hits,
+        totals.passes,
+        totals.rows,
+        totals.passes * config.num_hidden_layers,
+        totals.rows * config.expert_layers().len(),
+        totals.experts.reads + totals.experts.hits,
     )
 }
 
 /// Zero if no time was spent on it.
-fn rate(tokens: usize, time: Duration) -> f64 {
+pub fn rate(tokens: usize, time: Duration) -> f64 {
     if time.is_zero() { 0.0 } else { tokens as f64 / time.as_secs_f64() }
 }

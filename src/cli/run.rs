@@ -1,49 +1,60 @@
 //! `millrace run`
 
-use std::io::{self, BufWriter, IsTerminal, Write};
-use std::path::PathBuf;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
-use serde_json::json;
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::{Value, json};
 
 use super::events::{Events, nanoseconds};
 use super::interrupt::{INTERRUPTED, catch_interrupts};
-use super::model_flags::{ModelFlags, announce};
-use super::report::{Report, stats_line, step_event};
-use super::terminal::{Progress, say};
-use crate::engine::{Finish, Request, Step};
+use super::model_flags::{ModelFlags, load};
+use super::printer::{Printer, cannot_print};
+use super::reply_flags::ReplyFlags;
+use super::report::{Report, native_line, stats_line, step_event};
+use super::terminal::say;
+use crate::engine::{Event, Finish, Keeping, Opened, Output, Request};
 use crate::io::read_text;
-use crate::text::{Decoder, Tokenizer, Vocabulary};
+use crate::openai;
+use crate::text::{Codec, Conversation, Message, Prompt, ResponseFormat, Role};
 
 /// deltafin's.
 const DEFAULT_PROMPT: &str = "The capital of France is";
-/// Made-up weights seldom reach a stop token.
-const DEMO_MAX_NEW: usize = 32;
 /// Several times what K3's context holds of ordinary text.
-const LARGEST_PROMPT_FILE_BYTES: u64 = 16_000_000;
+pub const LARGEST_TEXT_BYTES: u64 = 16_000_000;
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// The text to continue [default: "The capital of France is"]
+    /// The text to continue, or with --chat to answer [default: "The capital of France is"]
     #[arg(long, group = "input", value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// A file with that text, in UTF-8 or UTF-16
     #[arg(long, group = "input", value_name = "FILE")]
     prompt_file: Option<PathBuf>,
     /// The prompt as token ids, such as 1,2,3
-    #[arg(long, group = "input", value_name = "IDS", allow_hyphen_values = true)]
+    #[arg(long, group = "input", value_name = "IDS", allow_hyphen_values = true, conflicts_with_all = ["chat", "messages"])]
     ids: Option<String>,
-    /// The most tokens to generate [default: until a stop token; 32 with --demo]
-    #[arg(long, value_name = "N")]
-    max_new: Option<usize>,
+    /// Answer the prompt as a user's message, once
+    #[arg(long)]
+    chat: bool,
+    /// Answer this conversation: JSON with OpenAI's `messages`, `tools`, `tool_choice` and `response_format`
+    #[arg(long, value_name = "FILE")]
+    messages: Option<PathBuf>,
+    /// In a chat: enforce the JSON Schema in this file
+    #[arg(long, value_name = "FILE")]
+    schema: Option<PathBuf>,
     /// Print one JSON object at the end instead of streaming the text
     #[arg(long)]
     json: bool,
     /// With --json, add the N likeliest ids after each prompt position
     #[arg(long, value_name = "N", requires = "json")]
     top: Option<usize>,
+    /// With --json, add each generated token's log-probability and the N likeliest ids in its place
+    #[arg(long, value_name = "N", requires = "json")]
+    logprobs: Option<usize>,
     /// Print the set-up, and a line of statistics after each token, on stderr
     #[arg(long)]
     stats: bool,
@@ -51,12 +62,15 @@ pub struct Flags {
     #[arg(long, value_name = "PATH")]
     events_jsonl: Option<PathBuf>,
     #[command(flatten)]
+    reply: ReplyFlags,
+    #[command(flatten)]
     model: ModelFlags,
 }
 
-enum Prompt {
+enum Input {
     Text(String),
     Ids(Vec<u32>),
+    Chat(Conversation),
 }
 
 struct Run<'a> {
@@ -85,77 +99,73 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
 impl Run<'_> {
     fn execute(&mut self) -> Result<ExitCode> {
         let flags = self.flags;
-        let prompt = flags.read_prompt()?;
-        let (opened, _demo_files) = flags.model.open()?;
-        let vocabulary = opened.vocabulary();
-        let request = self.start(prompt, &vocabulary)?;
+        let input = flags.read_input()?;
+        // A raw prompt is often a benchmark, which a saved state would falsify.
+        let (opened, _demo_files) =
+            flags.model.open(if flags.is_chat() { Keeping::Disk } else { Keeping::Off })?;
+        let request = self.start(input, &opened)?;
 
         self.phase = "load";
-        let planned = opened.plan(&request)?;
-        announce(&planned);
-        let loading = Progress::new(format!("[load] {} trunk", flags.model.spine.name()));
-        let mut engine = planned.load(move |done| loading.set(done))?;
-        let reserving = Progress::new("[load] memory for the expert cache".into());
-        engine.reserve_for(&request, move |done| reserving.set(done))?;
-        let (load_time, config) = (self.started.elapsed(), engine.config().clone());
+        let (options, config) = (opened.options.clone(), opened.config().clone());
+        let planned = opened.plan_for(&request)?;
+        let plan = planned.summary();
+        let mut engine = load(planned, options.spine)?;
+        let load_time = self.started.elapsed();
         if flags.stats {
-            let setup: String = engine
-                .describe(&request)
-                .iter()
-                .map(|(name, value)| format!(" {name}={value}"))
-                .collect();
-            // Opening has found every expert, so none is left to download.
-            say(&format!("[native]{setup} lazy-missing=0"));
+            say(&native_line(&options, &plan, &config, engine.reader_name()));
         }
 
         self.phase = "prefill";
-        let mut prefill = Some(Progress::new(format!("[prompt] {} tokens", request.prompt.len())));
-        let mut text =
-            Text { decoder: Decoder::default(), whole: String::new(), streams: !flags.json };
-        let generated = engine.generate(&request, &*catch_interrupts()?, |step| {
-            match step {
-                Step::Prompt(done) => prefill.iter().for_each(|progress| progress.set(done)),
-                Step::Token(reply, took) => {
-                    (prefill, self.phase) = (None, "decode");
-                    let id = reply.ids[reply.ids.len() - 1];
-                    if !vocabulary.is_stop(id) {
-                        text.push(vocabulary.bytes(id))?;
-                    }
-                    let (event, fields) = step_event(reply, took);
-                    self.events.record(event, || fields);
-                    if flags.stats {
-                        say(&format!("\n{}", stats_line(reply, &config, self.started.elapsed())));
-                    }
+        let (prompt_ids, sampling) = (request.prompt.ids.clone(), request.sampling.clone());
+        let mut printer = Printer::new(prompt_ids.len(), !flags.json);
+        let generated = engine.generate(request, &*catch_interrupts()?, |event, run| {
+            printer.show(event)?;
+            if let Event::Output(Output { token: Some(_), .. }) = event {
+                self.phase = "decode";
+                let (event, fields) = step_event(run);
+                self.events.record(event, || fields);
+                if flags.stats {
+                    say(&format!("\n{}", stats_line(run, &config, self.started.elapsed())));
                 }
             }
             Ok(())
         });
-        drop(prefill);
-        let text = text.finish(generated.is_ok());
-        let (reply, finish) = generated?;
+        let printed = printer.finish(generated.is_ok());
+        let run = generated?;
+        printed?;
         self.end(&Report {
-            request: &request,
-            reply: &reply,
-            finish,
-            text: &text?,
+            prompt_ids: &prompt_ids,
+            is_chat: flags.is_chat(),
+            seed: (sampling.temperature > 0.0).then_some(sampling.seed),
+            run: &run,
             drives: engine.drive_reports().collect(),
             load_time,
             elapsed: self.started.elapsed(),
         })
     }
 
-    fn start(&mut self, prompt: Prompt, vocabulary: &Vocabulary) -> Result<Request> {
-        let flags = self.flags;
-        let (ids, text) = match prompt {
-            Prompt::Ids(ids) => (ids, None),
-            Prompt::Text(text) => {
-                (Tokenizer::new(vocabulary)?.encode_with_controls(&text)?, Some(text))
-            }
+    fn start(&mut self, input: Input, opened: &Opened) -> Result<Request> {
+        let (flags, context) = (self.flags, opened.config().max_position_embeddings);
+        let codec = || Codec::new(Arc::clone(&opened.vocabulary));
+        let raw = |ids| Request {
+            prompt: Prompt { ids, boundaries: Vec::new() },
+            ..flags.reply.request(flags.model.demo)
         };
-        let max_new = flags.max_new.or(flags.model.demo.then_some(DEMO_MAX_NEW));
-        let config = json!({ "spine": flags.model.spine.name(), "device": "cpu" });
-        self.events.record("run_start", || json!({ "prompt": text, "chat": false, "max_new": max_new, "input_token_ids": ids, "config": config }));
-        Ok(Request { prompt: ids, max_new, top: flags.top.unwrap_or(0) })
+        let (request, text) = match input {
+            Input::Ids(ids) => (raw(ids), None),
+            Input::Text(text) => (raw(codec()?.encode_raw(&text, context)?), Some(text)),
+            Input::Chat(conversation) => (
+                flags.reply.chat_request(flags.model.demo, &codec()?, &conversation, context)?,
+                conversation.messages.last().map(|last| last.content.concat()),
+            ),
+        };
+        let config = json!({ "spine": opened.options.spine.name(), "device": "cpu" });
+        self.events.record("run_start", || json!({ "prompt": text, "chat": flags.is_chat(), "max_new": request.max_new, "input_token_ids": request.prompt.ids, "config": config }));
+        Ok(Request {
+            prompt_scores: flags.top.filter(|&top| top > 0),
+            scores: flags.logprobs,
+            ..request
+        })
     }
 
     fn end(&mut self, report: &Report) -> Result<ExitCode> {
@@ -168,71 +178,84 @@ impl Run<'_> {
                 .map_err(cannot_print)?;
         }
         self.events.record("run_end", || report.run_end());
-        match report.finish {
+        match report.finish() {
             Finish::Interrupted => {
                 tracing::warn!("interrupted; the reply is unfinished");
                 return Ok(INTERRUPTED.into());
             }
             Finish::ContextFull => tracing::warn!("the context is full, so the reply ends here"),
-            Finish::StopToken | Finish::MaxNew => {}
+            Finish::MaxNew if self.flags.is_chat() => {
+                tracing::warn!("the reply was cut off at --max-new")
+            }
+            Finish::StopToken | Finish::StopString | Finish::MaxNew => {}
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
+pub fn read_json_file(path: &Path) -> Result<Value> {
+    serde_json::from_str(&read_text(path, 4 * LARGEST_TEXT_BYTES)?).map_err(|error| {
+        anyhow!("{} is not valid JSON: {error}.\nCorrect it there.", path.display())
+    })
+}
+
 impl Flags {
-    fn read_prompt(&self) -> Result<Prompt> {
-        if let Some(path) = &self.prompt_file {
-            return read_text(path, LARGEST_PROMPT_FILE_BYTES).map(Prompt::Text);
+    fn is_chat(&self) -> bool {
+        self.chat || self.messages.is_some()
+    }
+
+    fn read_input(&self) -> Result<Input> {
+        let text = match &self.prompt_file {
+            Some(path) => Some(read_text(path, LARGEST_TEXT_BYTES)?),
+            None => self.prompt.clone(),
+        };
+        if self.is_chat() {
+            return self.conversation(text).map(Input::Chat);
         }
+        let reply = &self.reply;
+        ensure!(
+            self.schema.is_none() && reply.system.is_none() && reply.thinking_budget.is_none(),
+            "--schema, --system and --thinking-budget belong to a chat.\nAdd --chat."
+        );
         let Some(ids) = &self.ids else {
-            return Ok(Prompt::Text(self.prompt.as_deref().unwrap_or(DEFAULT_PROMPT).into()));
+            return Ok(Input::Text(text.unwrap_or(DEFAULT_PROMPT.into())));
         };
         let words = ids.split([',', ' ', '\n', '\t', '[', ']']).filter(|word| !word.is_empty());
         let parse = |word: &str| {
             word.parse().map_err(|_| anyhow!("\"{word}\" in --ids is not a token id, or is out of range.\nGive whole numbers within the vocabulary, such as --ids 1,2,3."))
         };
-        words.map(parse).collect::<Result<_>>().map(Prompt::Ids)
-    }
-}
-
-/// The reply's text, printed as it grows if it `streams`.
-struct Text {
-    decoder: Decoder,
-    whole: String,
-    streams: bool,
-}
-
-impl Text {
-    fn push(&mut self, token: &[u8]) -> Result<()> {
-        let piece = self.decoder.push(token);
-        self.whole += &piece;
-        self.print(&piece)
+        words.map(parse).collect::<Result<_>>().map(Input::Ids)
     }
 
-    fn finish(mut self, succeeded: bool) -> Result<String> {
-        let rest = std::mem::take(&mut self.decoder).finish();
-        self.whole += &rest;
-        if succeeded || !self.whole.is_empty() {
-            self.print(&(rest + "\n"))?;
+    /// `text` follows whatever `--messages` holds.
+    fn conversation(&self, text: Option<String>) -> Result<Conversation> {
+        let effort = self.reply.effort()?;
+        let mut conversation = Conversation { effort, ..Conversation::default() };
+        if let Some(path) = &self.messages {
+            let body = read_json_file(path)?;
+            let body = if body.is_array() { json!({ "messages": body }) } else { body };
+            conversation =
+                openai::conversation(&body, effort).with_context(|| path.display().to_string())?;
+            conversation.effort = self.reply.reasoning_effort.unwrap_or(conversation.effort);
         }
-        Ok(self.whole)
-    }
-
-    fn print(&self, piece: &str) -> Result<()> {
-        if !self.streams {
-            return Ok(());
+        let text = text.or_else(|| self.messages.is_none().then(|| DEFAULT_PROMPT.into()));
+        conversation.messages.extend(text.map(|text| Message::new(Role::User, text)));
+        ensure!(
+            !conversation.messages.is_empty(),
+            "--messages holds no `messages`.\nAdd some, or give --prompt too."
+        );
+        conversation
+            .messages
+            .splice(..0, self.reply.system.iter().map(|text| Message::new(Role::System, text)));
+        if let Some(path) = &self.schema {
+            let schema = read_json_file(path)?;
+            ensure!(
+                schema.is_object(),
+                "{} is not a JSON Schema.\nIt must be an object, such as {{\"type\": \"object\"}}.",
+                path.display()
+            );
+            conversation.format = ResponseFormat::JsonSchema(schema);
         }
-        let mut out = io::stdout().lock();
-        // A terminal would obey control characters; a file or a pipe gets the text exactly.
-        let obeyed = |character: char| character.is_control() && !"\n\t".contains(character);
-        let shown = if out.is_terminal() { &piece.replace(obeyed, "\u{fffd}") } else { piece };
-        out.write_all(shown.as_bytes()).and_then(|()| out.flush()).map_err(cannot_print)
+        Ok(conversation)
     }
-}
-
-fn cannot_print(error: io::Error) -> anyhow::Error {
-    anyhow!(
-        "cannot write the reply to standard output: {error}.\nSend it to a file or a program that takes all of it."
-    )
 }

@@ -58,7 +58,11 @@ where
         mut writer: Writer,
         event: &Event,
     ) -> fmt::Result {
-        writer.write_str("[note] ")?;
+        writer.write_str(if event.metadata().target() == "request" {
+            "[request] "
+        } else {
+            "[note] "
+        })?;
         context.format_fields(writer.by_ref(), event)?;
         writeln!(writer)
     }

@@ -7,26 +7,30 @@ pub fn greedy(logits: &[f32]) -> u32 {
     (0..logits.len()).fold(0, |best, id| if logits[id] > logits[best] { id } else { best }) as u32
 }
 
-/// The likeliest next ids, best first, with their natural-log probabilities.
-pub struct Top {
+/// The model's own natural-log probabilities, before any temperature, bias or grammar.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Score {
+    /// That of the id that came next, if one did.
+    pub logprob: Option<f32>,
+    /// The likeliest, best first.
     pub ids: Vec<u32>,
     pub logprobs: Vec<f32>,
 }
 
-impl Top {
-    /// `count` is at least one.
-    pub fn of(logits: &[f32], count: usize) -> Self {
-        let ids = highest(logits, count);
-        let best = logits[ids[0] as usize];
+impl Score {
+    pub fn of(logits: &[f32], next: Option<u32>, count: usize) -> Self {
+        let (ids, best) = (highest(logits, count), logits[greedy(logits) as usize]);
         let normalizer = ln(sum_of(logits, |logit| exp(logit - best)));
+        let logprob = |id: u32| logits[id as usize] - best - normalizer;
         Self {
-            logprobs: ids.iter().map(|&id| logits[id as usize] - best - normalizer).collect(),
+            logprob: next.map(logprob),
+            logprobs: ids.iter().copied().map(logprob).collect(),
             ids,
         }
     }
 
     /// A bound on the memory that one takes.
     pub fn bytes(count: usize) -> usize {
-        if count == 0 { 0 } else { 8 * count + 128 }
+        8 * count + 160
     }
 }

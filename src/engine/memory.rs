@@ -77,12 +77,22 @@ impl Pressure {
     }
 }
 
-/// What one request holds at its present length.
+/// What the requests hold.
 #[derive(Clone, Copy)]
 pub struct Load {
+    /// Of the longest sequence.
     pub positions: usize,
-    /// Its results so far.
-    pub output_bytes: usize,
+    /// All else: further sequences, saved states, results.
+    pub other_bytes: usize,
+}
+
+impl Load {
+    pub const LEAST: Self = Self { positions: 1, other_bytes: 0 };
+
+    #[must_use]
+    pub fn with(self, more_bytes: usize) -> Self {
+        Self { other_bytes: self.other_bytes + more_bytes, ..self }
+    }
 }
 
 impl MemoryPlan {
@@ -190,18 +200,32 @@ impl MemoryPlan {
             + rows.min(256) * self.config.hidden_size * 8;
         self.fixed_bytes
             + footprint::sequence_bytes(&self.config, load.positions)
-            + load.output_bytes
+            + load.other_bytes
             + Cpu::scratch_bytes(&self.widths, self.threads, rows, load.positions)
             + bookkeeping
     }
 
-    /// How many of `waiting` rows the next pass should take; none if not even one fits.
-    pub fn pass_rows(&self, load: Load, waiting: usize) -> usize {
-        let widest = largest(waiting.min(WIDEST_PASS), |rows| {
-            self.bytes_without_cache(load, rows) <= self.limit_bytes
-        });
-        // Equal passes: a last one of a few rows would read nearly as much as a full one.
-        if widest == 0 { 0 } else { waiting.div_ceil(waiting.div_ceil(widest)) }
+    pub fn set_aside(&mut self, bytes: usize) {
+        self.fixed_bytes += bytes;
+    }
+
+    /// What is left beside the least of the trunk and no cache; `None` if even that does not fit.
+    pub fn spare_bytes(&self, load: Load, rows: usize) -> Option<usize> {
+        self.limit_bytes.checked_sub(self.bytes_without_cache(load, rows))
+    }
+
+    /// Whether requests should share a pass at this load. They may take the cache, but not push out a
+    /// trunk that would fit: all of them would slow down.
+    pub fn has_room_to_share(&self, load: Load, rows: usize) -> bool {
+        let whole = self.residency.streamed_bytes(0) - self.residency.least_bytes();
+        let trunk_fits = self.spare_bytes(Load::LEAST, rows).is_some_and(|spare| spare >= whole);
+        self.spare_bytes(load.with(self.pressure.ceded_bytes), rows)
+            .is_some_and(|spare| spare >= whole || !trunk_fits)
+    }
+
+    /// 0 if not even one row fits.
+    pub fn widest_pass(&self, load: Load) -> usize {
+        largest(WIDEST_PASS, |rows| self.spare_bytes(load, rows).is_some())
     }
 
     pub fn split(&self, load: Load, rows: usize) -> Split {
@@ -221,14 +245,14 @@ impl MemoryPlan {
             streamed_bytes: self.residency.streamed_bytes(kept),
             cache_slots: room.slots,
             cache_bytes: room.slots * Experts::slot_bytes(&self.config),
-            context: self.context(load.output_bytes),
+            context: self.context(load.other_bytes),
         }
     }
 
     /// The longest that a sequence can grow, by which time the cache is gone and the trunk streams.
-    pub fn context(&self, output_bytes: usize) -> usize {
+    pub fn context(&self, other_bytes: usize) -> usize {
         let fits = |positions| {
-            self.bytes_without_cache(Load { positions, output_bytes }, 1) <= self.limit_bytes
+            self.bytes_without_cache(Load { positions, other_bytes }, 1) <= self.limit_bytes
         };
         largest(self.config.max_position_embeddings, fits)
     }
@@ -260,7 +284,7 @@ mod tests {
     }
 
     fn load(positions: usize) -> Load {
-        Load { positions, output_bytes: 0 }
+        Load { positions, other_bytes: 0 }
     }
 
     #[test]
@@ -312,15 +336,19 @@ mod tests {
     }
 
     #[test]
-    fn a_prompt_that_does_not_fit_takes_equal_passes() {
+    fn a_pass_narrows_as_the_context_fills() {
         let tight = plan(8.0);
-        let rows = tight.pass_rows(load(4000), 4000);
-        assert!(
-            (128..4000).contains(&rows) && 4000usize.div_ceil(rows) * rows < 4000 + 32,
-            "{rows}"
-        );
-        assert!(tight.bytes_without_cache(load(4000), rows) <= tight.limit_bytes);
-        assert_eq!(tight.pass_rows(load(tight.context(0)), 1), 1);
-        assert_eq!(tight.pass_rows(load(tight.context(0) + 1), 1), 0);
+        assert!((128..4000).contains(&tight.widest_pass(load(4000))));
+        assert_eq!(tight.widest_pass(load(tight.context(0))), 1);
+        assert_eq!(tight.widest_pass(load(tight.context(0) + 1)), 0);
+    }
+
+    #[test]
+    fn requests_share_the_cache_but_not_a_trunk_that_fits() {
+        let state = footprint::sequence_bytes(&release_config(), 1000);
+        let most = |plan: MemoryPlan| {
+            largest(1000, |more| plan.has_room_to_share(load(1000).with(more * state), 256))
+        };
+        assert!((4..10).contains(&most(plan(64.0))) && (12..20).contains(&most(plan(16.0))));
     }
 }

@@ -1,258 +1,281 @@
-//! A loaded model with its cache and memory plan, and the passes that requests take through it.
+//! Carries any number of requests through shared passes, a layer at a time.
 
+mod admission;
 mod generate;
+mod layout;
 mod logits;
 mod memory;
+mod open;
+mod request;
+mod runner;
+mod sampling;
+mod service;
+mod states;
+mod stream;
 #[cfg(test)]
 mod tests;
 mod trunk;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::checkpoint::{Checkpoint, Config, synth};
-use crate::experts::{DriveReport, Experts};
-use crate::install::{Derived, Drive, Drives, Install, Locations, usage};
-use crate::io::reader::ReaderKind;
-use crate::io::system::show_bytes;
-use crate::kernels::{Cpu, Kernels, Precision};
-use crate::model::{Extension, Model, Pass, Sequence};
+use crate::checkpoint::Config;
+use crate::experts::{Counts, DriveReport};
+use crate::install::Drive;
+use crate::kernels::Cpu;
+use crate::model::Pass;
 use crate::text::Vocabulary;
-pub use generate::{Finish, Reply, Request, Step};
+pub use generate::Run;
+use layout::Span;
+pub use logits::Score;
 pub use memory::PlanSummary;
-use memory::{Load, MemoryPlan, Split};
-use trunk::Trunk;
+pub use open::{Opened, Options, Planned};
+#[cfg(test)]
+pub use request::End;
+pub use request::{Answer, Event, Finish, Mode, Output, Reply, Request};
+use runner::Runner;
+pub use sampling::{Sampling, fresh_seed};
+pub use service::{Service, Ticket};
+use states::States;
+pub use states::{Keeping, shelves};
+use stream::{RequestId, Stream};
 pub use trunk::make_linked_int8;
 
-const USAGE_INTERVAL: Duration = Duration::from_secs(300);
+type Events = Vec<(RequestId, Event)>;
 
-/// Of these, only `spine` changes a result.
-#[derive(Clone)]
-pub struct Options {
-    pub spine: Precision,
-    pub kernels: Kernels,
-    pub threads: usize,
-    pub reader: ReaderKind,
-    pub memory_bytes: Option<u64>,
-    pub pass_rows: Option<usize>,
+/// All that the engine has done.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub passes: usize,
+    pub rows: usize,
+    pub experts: Counts,
+    /// Read after loading, because the trunk does not fit.
+    pub trunk_bytes: u64,
 }
 
-/// A checked model whose weights are not loaded yet. Opening takes a moment and loading takes
-/// minutes, so whatever can be refused is refused in between.
-pub struct Opened {
-    install: Install,
-    vocabulary: Arc<Vocabulary>,
-    cpu: Cpu,
-    options: Options,
-}
-
-impl Options {
-    /// What this machine could do with a short sequence.
-    pub fn forecast(&self, config: &Config, drives: usize) -> Result<PlanSummary> {
-        let load = Load { positions: 1, output_bytes: 0 };
-        Ok(self.plan(config, drives, load)?.summary(load))
-    }
-
-    fn plan(&self, config: &Config, drives: usize, load: Load) -> Result<MemoryPlan> {
-        MemoryPlan::new(config, self.spine, self.threads, drives, self.memory_bytes, load)
-    }
-}
-
-impl Opened {
-    pub fn new(locations: &Locations, options: Options) -> Result<Self> {
-        let cpu = Cpu::new(options.kernels, options.threads)?;
-        let install = cpu.install(|| Install::open(locations))?;
-        let checkpoint = &install.checkpoint;
-        let vocabulary =
-            Vocabulary::load(&checkpoint.meta_directory(), checkpoint.config.vocab_size)?;
-        if synth::is_made_up(checkpoint.directory()) {
-            tracing::warn!(
-                "this is not Kimi K3: the weights are made up, so the text means nothing"
-            );
-        }
-        if checkpoint.config.dsa_config.is_some() {
-            tracing::warn!(
-                "K3.1's indexer follows other engines; it is unchecked against Moonshot's own code"
-            );
-        }
-        Ok(Self { install, vocabulary: Arc::new(vocabulary), cpu, options })
-    }
-
-    pub fn vocabulary(&self) -> Arc<Vocabulary> {
-        Arc::clone(&self.vocabulary)
-    }
-
-    /// Refuses if `first` is a request that could not run.
-    pub fn plan(self, first: &Request) -> Result<Planned> {
-        let (config, load) = (&self.install.checkpoint.config, first.load(0));
-        first.check(config)?;
-        let plan = self.options.plan(config, self.install.drives.list.len(), load)?;
-        let room = plan.context(load.output_bytes) + 1 - first.prompt.len();
-        if first.max_new.is_some_and(|max_new| max_new > room) {
-            tracing::warn!(
-                "the context has room for only {room} new tokens; the reply ends there at the latest"
-            );
-        }
-        Ok(Planned { opened: self, plan, load, waiting: first.prompt.len() })
-    }
-}
-
-pub struct Planned {
-    opened: Opened,
-    plan: MemoryPlan,
-    load: Load,
-    waiting: usize,
-}
-
-impl Planned {
-    pub fn summary(&self) -> PlanSummary {
-        self.plan.summary(self.load)
-    }
-
-    pub fn drives(&self) -> &Drives {
-        &self.opened.install.drives
-    }
-
-    /// Loads the trunk, and tells `progress` the share done.
-    pub fn load(self, progress: impl Fn(f64)) -> Result<Engine> {
-        let Self { opened: Opened { install, vocabulary, cpu, options }, plan, load, waiting } =
-            self;
-        let rows = options.pass_rows.unwrap_or(usize::MAX).min(plan.pass_rows(load, waiting));
-        let (residency, kept) = (plan.residency.clone(), plan.split(load, rows).kept);
-        let experts = Experts::new(Arc::clone(&install.drives), options.reader)?;
-        let (trunk, model) = Trunk::load(&install, &cpu, options.spine, residency, kept, progress)?;
-        Ok(Engine {
-            checkpoint: install.checkpoint,
-            derived: install.derived,
-            vocabulary,
-            cpu,
-            model,
-            trunk,
-            experts,
-            plan,
-            room_for: (load, rows),
-            usage_saved: Instant::now(),
-            options,
-        })
-    }
+struct Running {
+    pass: Pass<Cpu>,
+    /// One for each of its extensions. Their lines are places among the active streams.
+    spans: Vec<Span>,
+    /// Whether memory has room to save the streams that stop within their prompt.
+    leaves_waypoints: bool,
+    /// After one, it waits for a request that has a use for it.
+    failures: usize,
 }
 
 pub struct Engine {
-    checkpoint: Arc<Checkpoint>,
-    derived: Derived,
+    runner: Runner,
     vocabulary: Arc<Vocabulary>,
-    cpu: Cpu,
-    model: Model<Cpu>,
-    trunk: Trunk,
-    experts: Experts,
-    plan: MemoryPlan,
-    /// What memory was last divided for: the load, and the rows of the pass.
-    room_for: (Load, usize),
-    usage_saved: Instant,
-    options: Options,
+    states: States,
+    /// In order of arrival. They keep their places while a pass is running.
+    active: Vec<Stream>,
+    waiting: VecDeque<Stream>,
+    running: Option<Running>,
+    most_rows: usize,
+    next_id: RequestId,
+    totals: Totals,
+    loaded_trunk_bytes: u64,
 }
 
 impl Engine {
     pub fn config(&self) -> &Config {
-        &self.checkpoint.config
+        self.runner.config()
+    }
+
+    pub fn totals(&self) -> Totals {
+        let trunk_bytes = self.runner.trunk.bytes_read() - self.loaded_trunk_bytes;
+        Totals { experts: self.runner.experts.counts(), trunk_bytes, ..self.totals }
     }
 
     pub fn drive_reports(&self) -> impl Iterator<Item = (&Drive, DriveReport)> {
-        self.experts.drives().list.iter().zip(self.experts.drive_reports())
+        self.runner.experts.drives().list.iter().zip(self.runner.experts.drive_reports())
     }
 
-    /// How it is set up for decoding `request`, as names and values without spaces.
-    pub fn describe(&self, request: &Request) -> Vec<(&'static str, String)> {
-        let size = |bytes: usize| show_bytes(bytes as u64).replace(' ', "");
-        let plan = self.plan.summary(request.load(0));
-        vec![
-            ("spine", self.options.spine.name().into()),
-            ("kernels", self.cpu.kernels().name().into()),
-            ("threads", self.cpu.threads().to_string()),
-            ("reader", self.experts.reader_name().into()),
-            ("memory", size(plan.limit_bytes)),
-            ("trunk", size(plan.trunk_bytes)),
-            ("cache-experts", format!("{}/{}", plan.cache_slots, self.config().expert_count())),
-        ]
+    pub fn reader_name(&self) -> &'static str {
+        self.runner.experts.reader_name()
     }
 
-    /// Takes from the system as much of the cache as `request` can fill, which it would otherwise
-    /// do bit by bit while reading. Tells `progress` the share done.
-    pub fn reserve_for(&mut self, request: &Request, progress: impl Fn(f64) + Sync) -> Result<()> {
-        let (config, load) = (self.config(), request.load(0));
-        let rows = request.prompt.len().saturating_add(request.max_new.unwrap_or(usize::MAX));
-        let reads = config.expert_layers().len()
-            * rows.saturating_mul(config.num_experts_per_token).min(config.num_experts);
-        self.make_room(load, self.pass_rows(load, request.prompt.len()))?;
-        self.cpu.install(|| self.experts.reserve(reads, &progress))
+    /// It joins the next pass that has room for it.
+    fn submit(&mut self, request: Request) -> Result<RequestId> {
+        let context = self.runner.plan.context(request.load().other_bytes);
+        request.check(self.config(), context)?;
+        self.next_id += 1;
+        let request = Arc::new(request);
+        let stream =
+            |choice| Stream::new(self.next_id, choice, &request, &self.vocabulary, context);
+        self.waiting.extend((0..=request.more_choices).map(stream).collect::<Result<Vec<_>>>()?);
+        Ok(self.next_id)
     }
 
-    fn pass_rows(&self, load: Load, waiting: usize) -> usize {
-        let planned = self.plan.pass_rows(load, waiting);
-        self.options.pass_rows.map_or(planned, |rows| planned.min(rows))
+    /// Ends its unfinished choices. The pass that they are in goes on, and their states are saved.
+    fn cancel(&mut self, id: RequestId) -> Vec<Event> {
+        let streams = self
+            .active
+            .iter_mut()
+            .chain(&mut self.waiting)
+            .filter(|stream| stream.id == id && !stream.is_over);
+        let ends = streams.map(|stream| stream.end(Finish::Interrupted)).collect();
+        self.waiting.retain(|stream| !stream.is_over);
+        ends
     }
 
-    /// The trunk comes last, since only it grows at once.
-    fn make_room(&mut self, load: Load, rows: usize) -> Result<()> {
-        self.room_for = (load, rows);
-        let (Split { kept, room }, config) = (self.plan.split(load, rows), self.config());
-        let token_bytes = config.expert_layers().len()
-            * config.num_experts_per_token
-            * Experts::slot_bytes(config);
-        self.experts.set_drives_busy(self.plan.residency.streamed_bytes(kept) > token_bytes / 4);
-        self.cpu.prepare(rows);
-        self.experts.resize(room);
-        self.trunk.resize(kept)
+    /// Whether [`Engine::step`] has anything to do.
+    fn is_busy(&self) -> bool {
+        let is_stalled = self.running.as_ref().is_some_and(|running| running.failures > 0);
+        !self.waiting.is_empty() || self.active.iter().any(|stream| !stream.is_over || !is_stalled)
     }
 
-    fn start_pass(&self, extensions: Vec<Extension<Cpu>>) -> Result<Pass<Cpu>> {
-        let hidden = self.config().hidden_size;
-        Pass::new(&self.model, &self.cpu, extensions, self.trunk.embedder(hidden))
-    }
-
-    fn advance(&mut self, pass: &mut Pass<Cpu>) -> Result<()> {
-        if self.plan.heed_pressure() {
-            self.make_room(self.room_for.0, self.room_for.1)?;
-        }
-        if self.usage_saved.elapsed() >= USAGE_INTERVAL {
-            self.save_usage();
-        }
-        self.trunk.bring(pass.layers_done())?;
-        pass.advance(&self.model, &self.cpu, &self.trunk.spine, &mut self.experts)
-    }
-
-    /// `go_on` is asked before each layer, with the share of the pass that is done. If it says no,
-    /// the pass and its sequences are dropped.
-    fn run_pass(
-        &mut self,
-        extensions: Vec<Extension<Cpu>>,
-        mut go_on: impl FnMut(f64) -> Result<bool>,
-        visit_logits: impl FnMut(usize, usize, &[f32]) + Send,
-    ) -> Result<Option<Vec<Sequence<Cpu>>>> {
-        let (mut pass, layers) = (self.start_pass(extensions)?, self.config().num_hidden_layers);
-        while pass.layers_done() < layers {
-            if !go_on(pass.layers_done() as f64 / layers as f64)? {
-                return Ok(None);
+    /// Does about a layer's work.
+    fn step(&mut self) -> Events {
+        let mut events = Events::new();
+        if let Err(error) = self.try_step(&mut events) {
+            self.running.iter_mut().for_each(|running| running.failures += 1);
+            let in_pass = |line: usize| {
+                self.running
+                    .as_ref()
+                    .is_none_or(|running| running.spans.iter().any(|span| span.line == line))
+            };
+            let struck = self
+                .active
+                .iter()
+                .enumerate()
+                .filter(|(line, stream)| !stream.is_over && in_pass(*line));
+            for id in Vec::from_iter(struck.map(|(_, stream)| stream.id)) {
+                self.fail(id, &error, &mut events);
             }
-            self.advance(&mut pass)?;
         }
-        pass.finish(&self.model, &self.cpu, visit_logits).map(Some)
+        if self.running.is_none() {
+            self.retire();
+            if !self.is_busy() {
+                self.rest();
+            }
+        }
+        events
     }
 
-    /// It only guides placement, so a failure is not worth a note.
-    fn save_usage(&mut self) {
-        self.usage_saved = Instant::now();
-        let choices = self.experts.take_choices();
-        if choices.iter().any(|&count| count > 0) {
-            let _ = usage::add(&self.derived, &choices);
+    fn fail(&mut self, id: RequestId, error: &anyhow::Error, events: &mut Events) {
+        if !self.cancel(id).is_empty() {
+            events.push((id, Event::Failed(format!("{error:#}"))));
         }
     }
-}
 
-impl Drop for Engine {
-    fn drop(&mut self) {
-        self.save_usage();
+    fn try_step(&mut self, events: &mut Events) -> Result<()> {
+        if self.running.as_ref().is_some_and(|running| self.is_useless(running)) {
+            self.running = None;
+        }
+        if self.running.is_none() {
+            self.retire();
+            self.running = self.next_pass()?;
+            self.report_progress(events);
+            return Ok(());
+        }
+        let (layers, running) =
+            (self.runner.config().num_hidden_layers, self.running.as_mut().expect("just seen"));
+        self.runner.advance(&mut running.pass)?;
+        running.failures = 0;
+        let is_done = running.pass.layers_done() == layers;
+        self.report_progress(events);
+        self.running.take_if(|_| is_done).map_or(Ok(()), |running| self.finish(running, events))
+    }
+
+    /// A pass that nobody waits for is finished anyway, since its prompt may come again. It is dropped
+    /// only if it has failed or is superseded, and no waiting request could start from it.
+    fn is_useless(&self, running: &Running) -> bool {
+        let is_abandoned = running.spans.iter().all(|span| self.active[span.line].is_over);
+        let is_in_the_way =
+            running.failures > 0 || self.waiting.iter().any(|stream| stream.request.supersedes);
+        let serves = |span: &Span| {
+            let ids = &self.active[span.line].ids[..span.rows.end];
+            let goes_on = |stream: &Stream| stream.ids[..stream.first_needed()].starts_with(ids);
+            // Not for a mere beginning that every prompt has.
+            let covered: usize = running
+                .spans
+                .iter()
+                .filter(|other| other.line == span.line)
+                .map(|other| other.rows.len())
+                .sum();
+            let last = running
+                .spans
+                .iter()
+                .rfind(|other| other.line == span.line)
+                .map_or(0, |last| last.rows.end);
+            2 * (last - span.rows.end) <= covered && self.waiting.iter().any(goes_on)
+        };
+        let is_wanted =
+            self.states.is_on() && running.failures < 2 && running.spans.iter().any(serves);
+        is_abandoned && is_in_the_way && !is_wanted
+    }
+
+    fn report_progress(&self, events: &mut Events) {
+        let Some(Running { pass, spans, .. }) = &self.running else { return };
+        let share = pass.layers_done() as f64 / self.config().num_hidden_layers as f64;
+        for spans in spans.chunk_by(|a, b| a.line == b.line) {
+            let (stream, from, to) =
+                (&self.active[spans[0].line], spans[0].rows.start, spans[spans.len() - 1].rows.end);
+            if let Some(cached) = stream
+                .cached
+                .filter(|_| stream.choice == 0 && stream.is_in_prompt() && !stream.is_over)
+            {
+                let reached = from.saturating_sub(cached) as f64 + share * (to - from) as f64;
+                events.push((
+                    stream.id,
+                    Event::Prompt {
+                        cached,
+                        done: (reached / (stream.ids.len() - cached) as f64).min(1.0),
+                    },
+                ));
+            }
+        }
+    }
+
+    fn finish(
+        &mut self,
+        Running { pass, spans, leaves_waypoints, .. }: Running,
+        events: &mut Events,
+    ) -> Result<()> {
+        let (mut failed, active) = (Vec::new(), &mut self.active);
+        let sequences =
+            pass.finish(&self.runner.model, &self.runner.cpu, |span, position, logits| {
+                let stream = &mut active[spans[span].line];
+                let id = stream.id;
+                if !stream.is_over
+                    && let Err(error) =
+                        stream.take(position, logits, |event| events.push((id, event)))
+                {
+                    failed.push((id, error));
+                }
+            })?;
+        failed.iter().for_each(|(id, error)| self.fail(*id, error, events));
+        self.totals.passes += 1;
+        self.totals.rows += spans.iter().map(|span| span.rows.len()).sum::<usize>();
+
+        for (index, (span, sequence)) in spans.iter().zip(sequences).enumerate() {
+            let stream = &mut self.active[span.line];
+            if spans.get(index + 1).is_some_and(|next| next.line == span.line) {
+                self.states.save(&stream.ids, sequence);
+                continue;
+            }
+            // A prompt of many passes takes hours, which a crash should not cost.
+            let is_midway = span.rows.end + 1 < stream.prompt_length() && !stream.is_over;
+            let waypoint = (is_midway && leaves_waypoints).then_some(span.rows.end);
+            waypoint.iter().for_each(|_| self.states.save(&stream.ids, sequence.clone()));
+            if let Some(passed) = std::mem::replace(&mut stream.waypoint, waypoint) {
+                self.states.remove(&stream.ids[..passed]);
+            }
+            stream.sequence = Some(sequence);
+        }
+        Ok(())
+    }
+
+    /// Between passes: streams that are over leave, and their states are saved.
+    fn retire(&mut self) {
+        for stream in self.active.extract_if(.., |stream| stream.is_over) {
+            stream
+                .sequence
+                .into_iter()
+                .for_each(|sequence| self.states.save(&stream.ids, sequence));
+        }
     }
 }

@@ -179,11 +179,11 @@ fn set_direct(file: &File, on: bool) -> bool {
 
 /// Keeps weights from filling the page cache with second copies. A length of 0 means all.
 #[cfg(target_os = "linux")]
-pub(super) fn forget_cached(file: &File, offset: u64, bytes: usize) {
+pub fn forget_cached(file: &File, offset: u64, bytes: usize) {
     let (offset, bytes) = (offset as libc::off_t, bytes as libc::off_t);
     // SAFETY: the descriptor is open, and advice touches no memory of ours.
     unsafe { libc::posix_fadvise(file.as_raw_fd(), offset, bytes, libc::POSIX_FADV_DONTNEED) };
 }
 
 #[cfg(not(target_os = "linux"))]
-pub(super) fn forget_cached(_file: &File, _offset: u64, _bytes: usize) {}
+pub fn forget_cached(_file: &File, _offset: u64, _bytes: usize) {}

@@ -11,10 +11,10 @@ mod text_file;
 mod watch;
 
 pub use atomic::{create_private_dir, remove_abandoned_parts, write_atomically, write_checked};
-pub use direct::{ALIGNMENT, DirectFile, Extent};
+pub use direct::{ALIGNMENT, DirectFile, Extent, forget_cached};
 pub use pace::{Pace, Paces};
 pub use pages::Pages;
-pub use text_file::read_text;
+pub use text_file::{read_text, text_of};
 pub use watch::{PATIENCE, Pulse, Watched, silent_drive};
 
 /// XXH3, for our own checks against damage.

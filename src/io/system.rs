@@ -51,6 +51,21 @@ pub fn free_disk_bytes(path: &Path) -> Option<u64> {
     (stats.f_blocks > 0).then_some(bytes as u64)
 }
 
+/// Has the heap return large blocks to the system as soon as they are freed, which the memory plan
+/// counts on. glibc would otherwise learn to keep them.
+pub fn tune_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: the call takes no pointers, and may be made at any time.
+    let _ = unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20) };
+}
+
+/// Returns the heap's small free blocks too.
+pub fn trim_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it releases only memory that nothing owns.
+    let _ = unsafe { libc::malloc_trim(0) };
+}
+
 /// Raises the limit on open files as far as the system lets us. A Mac's shell starts with 256.
 pub fn allow_open_files() {
     const WANTED: libc::rlim_t = 4096;

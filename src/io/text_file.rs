@@ -23,8 +23,13 @@ pub fn read_text(path: &Path, largest_bytes: u64) -> Result<String> {
         path.display(),
         show_bytes(largest_bytes)
     );
-    let text = decode(&bytes)
-        .map_err(|cause| anyhow!("{} {cause}.\nSave it as UTF-8 text.", path.display()))?;
+    text_of(&bytes, &path.display())
+}
+
+/// As [`read_text`], for bytes that came from `source`.
+pub fn text_of(bytes: &[u8], source: &dyn std::fmt::Display) -> Result<String> {
+    let text =
+        decode(bytes).map_err(|cause| anyhow!("{source} {cause}.\nSave it as UTF-8 text."))?;
     let only_crlf = text.matches('\n').count() == text.matches("\r\n").count();
     Ok(if only_crlf { text.replace("\r\n", "\n") } else { text })
 }

@@ -72,6 +72,17 @@ pub trait Device: Sync {
     /// Multi-head attention over latents: for each head, `Σ softmax(query · entry) · latent`.
     fn attend(&self, queries: &Queries<Self::Rows>, pasts: &[Past<Self::History>]) -> Self::Rows;
 
+    fn export_delta(&self, state: &Self::DeltaState) -> Vec<f32>;
+    fn import_delta(&self, values: Vec<f32>) -> Self::DeltaState;
+    /// The entries at `positions`, end to end.
+    fn export_history(&self, history: &Self::History, positions: Range<usize>) -> Vec<f32>;
+    /// Appends entries of `width` values.
+    fn import_history(&self, history: &mut Self::History, values: &[f32], width: usize);
+    /// How many entries the histories hold, counting shared ones once.
+    fn distinct_entries<'a>(&self, histories: impl Iterator<Item = &'a Self::History>) -> usize
+    where
+        Self::History: 'a;
+
     /// Each row's choice of experts, best first. Fails if a score is not finite.
     fn route(
         &self,

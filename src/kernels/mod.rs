@@ -14,3 +14,6 @@ pub use device::*;
 pub use formats::{BLOCK, Mxfp4Runs, PANEL, bf16_to_f32};
 pub use matrix::{Matrix, Precision};
 pub use sets::{KernelChoice, Kernels};
+
+/// Rises when any operation's bits change, which makes saved states worthless.
+pub const ARITHMETIC_VERSION: u64 = 1;

@@ -45,6 +45,11 @@ pub fn sequence_bytes(config: &Config, positions: usize) -> usize {
     (0..config.num_hidden_layers).map(floats).sum::<usize>() * size_of::<f32>()
 }
 
+/// What each further position adds to it.
+pub fn position_bytes(config: &Config) -> usize {
+    sequence_bytes(config, 1) - sequence_bytes(config, 0)
+}
+
 /// The tiles that the layers make, each width as often as it is alive at once.
 pub fn widths(config: &Config) -> Widths {
     let (hidden, latent) = (config.hidden_size, config.routed_expert_hidden_size);

@@ -9,6 +9,7 @@ mod mla;
 mod pass;
 mod residual;
 mod sequence;
+mod snapshot;
 mod source;
 mod spine;
 
@@ -71,7 +72,7 @@ impl<D: Device> Model<D> {
     }
 
     pub fn new_sequence(&self) -> Sequence<D> {
-        Sequence::new(self.layers.len())
+        Sequence::new(&self.config)
     }
 }
 

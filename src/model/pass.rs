@@ -12,7 +12,6 @@ use crate::kernels::{Device, non_finite};
 pub enum Start<D: Device> {
     From(Sequence<D>),
     /// From where an earlier extension of the same pass ends.
-    #[cfg_attr(not(test), expect(dead_code, reason = "`run` has only one sequence"))]
     ForkOf(usize),
 }
 

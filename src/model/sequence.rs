@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::checkpoint::Config;
 use crate::kernels::Device;
 
 /// The state after some positions. A clone is a fork: it copies the KDA state and shares the
@@ -12,13 +13,13 @@ pub struct Sequence<D: Device> {
 }
 
 impl<D: Device> Sequence<D> {
-    pub(super) fn new(layers: usize) -> Self {
+    pub fn new(config: &Config) -> Self {
         let empty = LayerState {
             delta: None,
             entries: D::History::default(),
             index_keys: D::History::default(),
         };
-        Self { positions: 0, layers: vec![empty; layers] }
+        Self { positions: 0, layers: vec![empty; config.num_hidden_layers] }
     }
 
     pub fn positions(&self) -> usize {

@@ -1,12 +1,62 @@
-//! Text to ids and back.
+//! Text to ids and back: the tokenizer, K3's chat format, and what constrains a reply.
 
+mod conversation;
 mod cut;
 mod decoder;
+mod grammar;
+mod guide;
+mod prompt;
+mod python_json;
+mod reply;
+mod stops;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
 mod vocabulary;
 
+use std::sync::{Arc, OnceLock};
+
+use anyhow::Result;
+use llguidance::ParserFactory;
+
+pub use conversation::*;
 pub use decoder::Decoder;
+pub use guide::Guide;
+pub use prompt::{Prompt, TooLong};
+pub use reply::{Delta, ReplyParser};
+pub use stops::Stops;
 pub use tokenizer::Tokenizer;
-pub use vocabulary::Vocabulary;
+pub use vocabulary::{Markers, Vocabulary};
+
+/// Turns text and conversations into ids and guides.
+pub struct Codec {
+    pub vocabulary: Arc<Vocabulary>,
+    pub tokenizer: Tokenizer,
+    grammars: OnceLock<ParserFactory>,
+}
+
+impl Codec {
+    pub fn new(vocabulary: Arc<Vocabulary>) -> Result<Self> {
+        Ok(Self { tokenizer: Tokenizer::new(&vocabulary)?, vocabulary, grammars: OnceLock::new() })
+    }
+}
+
+/// A request that cannot be answered as it stands, and the field that is at fault.
+#[derive(Debug)]
+pub struct Invalid {
+    pub field: String,
+    pub message: String,
+}
+
+impl std::fmt::Display for Invalid {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "`{}` {}", self.field, self.message)
+    }
+}
+
+impl std::error::Error for Invalid {}
+
+/// `message` goes on from the field's name.
+pub fn invalid(field: impl Into<String>, message: impl Into<String>) -> anyhow::Error {
+    Invalid { field: field.into(), message: message.into() }.into()
+}

@@ -92,7 +92,7 @@ impl Tokenizer {
         Ok(ids)
     }
 
-    fn encode_part(&self, part: &str, ids: &mut Vec<u32>) -> Result<()> {
+    pub(super) fn encode_part(&self, part: &str, ids: &mut Vec<u32>) -> Result<()> {
         let mut pieces = PreTokenizedString::from(part);
         self.splitter.pre_tokenize(&mut pieces).map_err(failed)?;
         for (piece, _, _) in pieces.get_splits(OffsetReferential::Normalized, OffsetType::None) {

@@ -16,6 +16,15 @@ const LARGEST_FILE_BYTES: u64 = 64 << 20;
 /// Four times K3's longest. Finding merges takes the square of a token's length.
 const LONGEST_TOKEN_BYTES: usize = 1024;
 
+/// The control tokens of the chat format.
+#[derive(Clone, Copy)]
+pub struct Markers {
+    pub open: u32,
+    pub close: u32,
+    pub sep: u32,
+    pub end: u32,
+}
+
 pub struct Vocabulary {
     tokens: Vec<Box<[u8]>>,
     stop_ids: Vec<u32>,
@@ -65,6 +74,29 @@ impl Vocabulary {
     /// A control token's bytes are its spelling.
     pub fn bytes(&self, id: u32) -> &[u8] {
         &self.tokens[id as usize]
+    }
+
+    pub fn size(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub fn is_control(&self, id: u32) -> bool {
+        id as usize >= self.ordinary().len()
+    }
+
+    pub fn markers(&self) -> Result<Markers> {
+        let find = |name: &str| {
+            let found = self.controls().find(|(_, spelling)| *spelling == name.as_bytes());
+            found.map(|(id, _)| id).with_context(|| {
+                format!("tokenizer_config.json does not name {name}, which chat needs.\nRestore it from the model's release.")
+            })
+        };
+        Ok(Markers {
+            open: find("<|open|>")?,
+            close: find("<|close|>")?,
+            sep: find("<|sep|>")?,
+            end: find("<|end_of_msg|>")?,
+        })
     }
 
     pub fn is_stop(&self, id: u32) -> bool {

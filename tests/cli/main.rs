@@ -1,5 +1,6 @@
 //! The real binary, used as people use it.
 
+mod chat;
 mod drives;
 mod place;
 mod refusals;

@@ -22,17 +22,19 @@ fn assert_golden(name: &str, root: &Path) {
     let cases: Vec<Case> = serde_json::from_value(golden(name)["cases"].take()).unwrap();
     let mut worst = 0.0_f32;
     for case in cases {
-        let reply =
-            generate(&mut engine, &Request { top: 5, ..request(&case.ids, case.greedy.len()) })
-                .unwrap();
-        assert_eq!(reply.ids, case.greedy, "{name}, {} ids", case.ids.len());
+        let reply = generate(
+            &mut engine,
+            Request { prompt_scores: Some(5), ..request(&case.ids, case.greedy.len()) },
+        )
+        .unwrap();
+        assert_eq!(reply.answers[0].ids(), case.greedy, "{name}, {} ids", case.ids.len());
         assert_eq!(
-            Vec::from_iter(reply.top.iter().map(|top| top.ids.clone())),
+            Vec::from_iter(reply.prompt_scores.iter().map(|top| top.ids.clone())),
             case.top_ids,
             "{name}"
         );
         for (found, expected) in
-            reply.top.iter().flat_map(|top| &top.logprobs).zip(case.top_logprobs.concat())
+            reply.prompt_scores.iter().flat_map(|top| &top.logprobs).zip(case.top_logprobs.concat())
         {
             assert!((found - expected).abs() <= TOLERANCE, "{name}: {found} for {expected}");
             worst = worst.max((found - expected).abs());
@@ -65,19 +67,19 @@ fn every_layer_matches_the_trace() {
         assert_eq!(found.len(), expected.len());
         assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() <= TOLERANCE), "{what}");
     };
-    let mut pass = engine.start_pass(vec![extension(fresh(&engine), &ids)]).unwrap();
+    let mut pass = engine.runner.start_pass(vec![extension(fresh(&engine), &ids)]).unwrap();
     for (layer, expected) in
         read_tensor::<f32>(&trace, "layer_out").chunks(ids.len() * 256).enumerate()
     {
-        engine.advance(&mut pass).unwrap();
-        assert_close(&pass.running_sums(&engine.cpu), expected, &format!("layer {layer}"));
+        engine.runner.advance(&mut pass).unwrap();
+        assert_close(&pass.running_sums(&engine.runner.cpu), expected, &format!("layer {layer}"));
     }
     let routes = read_tensor::<u32>(&trace, "routes");
     let distinct = routes
         .chunks(ids.len() * 16)
         .map(|layer| layer.iter().collect::<std::collections::HashSet<_>>().len());
     assert_eq!(
-        engine.experts.counts().reads,
+        engine.runner.experts.counts().reads,
         distinct.sum::<usize>() as u64,
         "each expert is read once"
     );

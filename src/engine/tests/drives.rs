@@ -88,7 +88,7 @@ fn a_drive_that_goes_bad_mid_run_is_routed_around_and_a_last_copy_is_an_error() 
 
         expert_files(&model.path().join("k3-experts")).iter().for_each(|path| fault(path));
         let noticed = |engine: &Engine| {
-            let [primary, mirror] = &engine.experts.drive_reports()[..] else {
+            let [primary, mirror] = &engine.runner.experts.drive_reports()[..] else {
                 panic!("two drives")
             };
             primary.faults + mirror.rescues
@@ -98,7 +98,7 @@ fn a_drive_that_goes_bad_mid_run_is_routed_around_and_a_last_copy_is_an_error() 
         assert!(noticed(&engine) > before, "{cause}");
 
         expert_files(mirror.path()).iter().for_each(|path| fault(path));
-        let message = format!("{:#}", generate(&mut engine, &request(&ids, 1)).err().expect(cause));
+        let message = format!("{:#}", generate(&mut engine, request(&ids, 1)).expect_err(cause));
         for part in [
             "no drive has a good copy of expert",
             cause,
@@ -125,7 +125,7 @@ fn zeros_are_caught_even_without_checksums() {
     let (expected, mirror) = (hash_with(model.path(), &[]), drive_with(model.path(), |_| true));
     expert_files(&model.path().join("k3-experts")).iter().for_each(|path| rewrite(path, |_| 0));
     assert_eq!(hash_with(model.path(), &[mirror.path()]), expected);
-    let error = generate(&mut load_with(model.path(), &[], ReaderKind::Auto), &request(&PROMPT, 1))
+    let error = generate(&mut load_with(model.path(), &[], ReaderKind::Auto), request(&PROMPT, 1))
         .err()
         .unwrap();
     assert!(error.to_string().contains("reads as zeros"), "{error}");
@@ -136,7 +136,7 @@ fn a_streamed_trunk_mends_its_int8_files_and_names_a_lost_source() {
     let (model, ids) = (write_as(Layout::Deltafin, miniature(), 1), random_ids(2, 5));
     let mut engine = load(model.path(), options(Precision::Int8));
     let expected = logits_alone(&mut engine, &ids);
-    engine.trunk.resize(0).unwrap();
+    engine.runner.trunk.resize(0).unwrap();
     let name = "language_model.model.layers.1.self_attn.o_proj.weight";
     let stored = model.path().join("millrace/trunk-int8").join(name);
     let clean = fs::read(&stored).unwrap();
@@ -145,6 +145,7 @@ fn a_streamed_trunk_mends_its_int8_files_and_names_a_lost_source() {
     assert_eq!(fs::read(&stored).unwrap(), clean);
 
     fs::remove_file(model.path().join("k3-resident/tensors").join(name)).unwrap();
-    let failed = engine.run_pass(vec![extension(fresh(&engine), &ids)], |_| Ok(true), |_, _, _| {});
+    let extensions = vec![extension(fresh(&engine), &ids)];
+    let failed = try_pass(&mut engine, extensions);
     assert!(failed.err().unwrap().to_string().contains(name));
 }

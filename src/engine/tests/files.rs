@@ -115,8 +115,8 @@ fn a_non_finite_weight_anywhere_in_the_trunk_is_an_error_that_names_it() {
         let clean = place.read(4).unwrap();
         overwrite(place, 0, &f32::INFINITY.to_le_bytes());
         let outcome = try_load(model.path(), options(spine))
-            .and_then(|mut engine| generate(&mut engine, &request(&[0], 1)));
-        let message = format!("{:#}", outcome.err().expect(&tensor.name));
+            .and_then(|mut engine| generate(&mut engine, request(&[0], 1)));
+        let message = format!("{:#}", outcome.expect_err(&tensor.name));
         assert!(message.contains(&tensor.name) && message.contains("non-finite"), "{message}");
         overwrite(place, 0, &clean);
     }
@@ -129,9 +129,13 @@ fn a_nan_scale_in_an_expert_is_an_error_and_not_an_answer() {
             let model = write(miniature(), 1);
             let mut engine = load(model.path(), options(spine));
             (0..11).for_each(|expert| {
-                overwrite(&expert_places(&engine.checkpoint, layer, expert)[scales], 0, &[255])
+                overwrite(
+                    &expert_places(&engine.runner.checkpoint, layer, expert)[scales],
+                    0,
+                    &[255],
+                )
             });
-            let message = generate(&mut engine, &request(&PROMPT, 1)).err().unwrap().to_string();
+            let message = generate(&mut engine, request(&PROMPT, 1)).err().unwrap().to_string();
             assert!(message.contains(expected), "{message}");
         }
     }

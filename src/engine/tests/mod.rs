@@ -1,7 +1,9 @@
 mod accuracy;
+mod batching;
 mod drives;
 mod files;
 mod same_bits;
+mod saved_states;
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
@@ -9,51 +11,55 @@ use std::sync::atomic::AtomicBool;
 use super::*;
 use crate::checkpoint::fixtures::*;
 use crate::checkpoint::{hex, tensors};
-use crate::experts::Room;
-use crate::kernels::KernelChoice;
+use crate::experts::{Experts, Room};
+use crate::install::Locations;
+use crate::io::reader::ReaderKind;
 use crate::kernels::testing::Random;
-use crate::model::Start;
+use crate::kernels::{Kernels, Precision};
+use crate::model::{Extension, Sequence, Start};
+use crate::text::Prompt;
 
 const SPINES: [Precision; 2] = [Precision::Int8, Precision::Bf16];
 
 fn options(spine: Precision) -> Options {
-    let kernels = Kernels::choose(KernelChoice::Auto).unwrap();
-    Options {
-        spine,
-        kernels,
-        threads: 2,
-        reader: ReaderKind::Auto,
-        memory_bytes: None,
-        pass_rows: None,
-    }
+    Options { spine, threads: 2, ..Options::default() }
 }
 
-fn request(prompt: &[u32], max_new: usize) -> Request {
-    Request { prompt: prompt.to_vec(), max_new: Some(max_new), top: 0 }
+fn request(ids: &[u32], max_new: usize) -> Request {
+    let prompt = Prompt { ids: ids.to_vec(), boundaries: Vec::new() };
+    Request { prompt, max_new: Some(max_new), ..Request::default() }
 }
 
 fn try_load(root: &Path, options: Options) -> Result<Engine> {
     try_load_from(&Locations { root: root.into(), ..Locations::default() }, options)
 }
 
+/// With no cache, until a request sizes it.
 fn try_load_from(locations: &Locations, options: Options) -> Result<Engine> {
-    Opened::new(locations, options)?.plan(&request(&[0], 1))?.load(|_| {})
+    let mut engine =
+        Opened::new(locations, options)?.plan_for(&request(&[0], 1))?.load(|_| {}, |_| {})?;
+    resize_cache(&mut engine, 0);
+    Ok(engine)
 }
 
 fn resize_cache(engine: &mut Engine, slots: usize) {
-    engine.experts.resize(Room { slots, ring: Experts::least_ring(engine.config()) });
+    engine.runner.experts.resize(Room { slots, ring: Experts::least_ring(engine.config()) });
 }
 
 fn load(root: &Path, options: Options) -> Engine {
     try_load(root, options).unwrap()
 }
 
-fn generate(engine: &mut Engine, request: &Request) -> Result<Reply> {
-    engine.generate(request, &AtomicBool::new(false), |_| Ok(())).map(|(reply, _)| reply)
+fn generate(engine: &mut Engine, request: Request) -> Result<Reply> {
+    engine.generate(request, &AtomicBool::new(false), |_, _| Ok(())).map(|run| run.reply)
 }
 
 fn logits_sha256(engine: &mut Engine, prompt: &[u32]) -> String {
-    hex(&generate(engine, &request(prompt, 3)).unwrap().logits_sha256())
+    hex(&generate(engine, request(prompt, 3)).unwrap().answers[0]
+        .end
+        .as_ref()
+        .unwrap()
+        .logits_sha256)
 }
 
 /// Ordinary ids of the smallest vocabulary.
@@ -66,18 +72,23 @@ fn extension(start: Start<Cpu>, ids: &[u32]) -> Extension<'_, Cpu> {
 }
 
 fn fresh(engine: &Engine) -> Start<Cpu> {
-    Start::From(engine.model.new_sequence())
+    Start::From(engine.runner.model.new_sequence())
 }
 
-/// One pass. Returns each extension's logits end to end, and its sequence.
-fn pass(
-    engine: &mut Engine,
-    extensions: Vec<Extension<Cpu>>,
-) -> (Vec<Vec<f32>>, Vec<Sequence<Cpu>>) {
-    let mut all = vec![Vec::new(); extensions.len()];
+/// Each extension's logits end to end, and its sequence.
+type Passed = (Vec<Vec<f32>>, Vec<Sequence<Cpu>>);
+
+fn try_pass(engine: &mut Engine, extensions: Vec<Extension<Cpu>>) -> Result<Passed> {
+    let (runner, mut all) = (&mut engine.runner, vec![Vec::new(); extensions.len()]);
+    let mut pass = runner.start_pass(extensions)?;
+    (0..runner.config().num_hidden_layers).try_for_each(|_| runner.advance(&mut pass))?;
     let sequences =
-        engine.run_pass(extensions, |_| Ok(true), |index, _, logits| all[index].extend(logits));
-    (all, sequences.unwrap().unwrap())
+        pass.finish(&runner.model, &runner.cpu, |index, _, logits| all[index].extend(logits))?;
+    Ok((all, sequences))
+}
+
+fn pass(engine: &mut Engine, extensions: Vec<Extension<Cpu>>) -> Passed {
+    try_pass(engine, extensions).unwrap()
 }
 
 fn logits_alone(engine: &mut Engine, ids: &[u32]) -> Vec<f32> {

@@ -77,14 +77,15 @@ fn no_cache_size_changes_the_logits() {
     let mut reads = Vec::new();
     for slots in [0, 50, 200, 384] {
         resize_cache(&mut engine, slots);
-        let (before, mut start, mut found) = (engine.experts.counts(), fresh(&engine), Vec::new());
+        let (before, mut start, mut found) =
+            (engine.runner.experts.counts(), fresh(&engine), Vec::new());
         for id in ids.chunks(1) {
             let (logits, mut sequences) = pass(&mut engine, vec![extension(start, id)]);
             found.extend(bits(&logits[0]));
             start = Start::From(sequences.remove(0));
         }
         assert_eq!(found, expected, "{slots} slots");
-        reads.push((engine.experts.counts() - before).reads);
+        reads.push((engine.runner.experts.counts() - before).reads);
     }
     assert!(reads[0] == 12 * 8 * 16 && reads.is_sorted_by(|more, fewer| more > fewer), "{reads:?}");
 }
@@ -102,22 +103,26 @@ fn no_share_of_a_streamed_trunk_changes_the_logits() {
         }
         let mut engine = load(model.path(), options(spine));
         let (expected, all) =
-            (bits(&logits_alone(&mut engine, &ids)), engine.plan.residency.order.len());
+            (bits(&logits_alone(&mut engine, &ids)), engine.runner.plan.residency.order.len());
         for kept in [0, all / 2, 3, all - 1, all] {
-            engine.trunk.resize(kept).unwrap();
-            let before = engine.trunk.bytes_read();
+            engine.runner.trunk.resize(kept).unwrap();
+            let before = engine.runner.trunk.bytes_read();
             assert_eq!(bits(&logits_alone(&mut engine, &ids)), expected, "{spine:?}, {kept} kept");
-            assert_eq!(engine.trunk.bytes_read() > before, kept < all);
+            assert_eq!(engine.runner.trunk.bytes_read() > before, kept < all);
 
             // Memory may also be taken away in the middle of a pass.
-            let (mut pass, mut found) =
-                (engine.start_pass(vec![extension(fresh(&engine), &ids)]).unwrap(), Vec::new());
+            let (mut pass, mut found) = (
+                engine.runner.start_pass(vec![extension(fresh(&engine), &ids)]).unwrap(),
+                Vec::new(),
+            );
             for kept in [kept, all - kept, kept] {
-                engine.trunk.resize(kept).unwrap();
-                engine.advance(&mut pass).unwrap();
+                engine.runner.trunk.resize(kept).unwrap();
+                engine.runner.advance(&mut pass).unwrap();
             }
-            pass.finish(&engine.model, &engine.cpu, |_, _, logits| found.extend(bits(logits)))
-                .unwrap();
+            pass.finish(&engine.runner.model, &engine.runner.cpu, |_, _, logits| {
+                found.extend(bits(logits))
+            })
+            .unwrap();
             assert_eq!(found, expected);
         }
     }
@@ -140,7 +145,7 @@ fn a_sequence_is_the_same_alone_beside_others_and_forked() {
             extension(Start::ForkOf(3), &twig),
         ];
         let (mut logits, sequences) = pass(&mut engine, extensions);
-        assert!(engine.experts.counts().reads <= 8 * 48, "the sequences share their reads");
+        assert!(engine.runner.experts.counts().reads <= 8 * 48, "the sequences share their reads");
         // Forks between passes, each beside the sequence that it came from.
         let starts = [4, 4, 1].map(|index| Start::From(sequences[index].clone()));
         logits.extend(
@@ -187,24 +192,27 @@ fn a_pass_resumes_at_any_layer_after_other_work_or_a_dead_drive() {
                 extension(fresh(&engine), &ids[..35]),
                 extension(Start::ForkOf(0), &ids[35..]),
             ];
-            let mut pass = engine.start_pass(extensions).unwrap();
+            let mut pass = engine.runner.start_pass(extensions).unwrap();
             for layer in 0..9 {
                 if layer == stop {
                     logits_alone(&mut engine, &[1, 2, 3]);
                 }
                 if layer == stop && layer > 0 {
                     // What has been read ahead would not need the drive.
-                    engine.experts.deliver(layer, &Demand::new(48));
-                    let restore = truncate(&expert_places(&engine.checkpoint, layer, 0)[0].path);
-                    assert!(engine.advance(&mut pass).is_err());
+                    engine.runner.experts.deliver(layer, &Demand::new(48));
+                    let restore =
+                        truncate(&expert_places(&engine.runner.checkpoint, layer, 0)[0].path);
+                    assert!(engine.runner.advance(&mut pass).is_err());
                     assert_eq!(pass.layers_done(), layer);
                     restore();
                 }
-                engine.advance(&mut pass).unwrap();
+                engine.runner.advance(&mut pass).unwrap();
             }
             let mut found = Vec::new();
-            pass.finish(&engine.model, &engine.cpu, |_, _, logits| found.extend(bits(logits)))
-                .unwrap();
+            pass.finish(&engine.runner.model, &engine.runner.cpu, |_, _, logits| {
+                found.extend(bits(logits))
+            })
+            .unwrap();
             assert_eq!(found, expected, "{spine:?}, stopped at layer {stop}");
         }
     }
@@ -218,8 +226,10 @@ fn a_pass_stays_within_the_scratch_that_the_plan_allows_it() {
         let widths = footprint::widths(engine.config());
         for rows in [700, 129, 1, 3, 128] {
             logits_alone(&mut engine, &random_ids(5, rows));
-            let (held, allowed) =
-                (engine.cpu.held_scratch_bytes(), Cpu::scratch_bytes(&widths, 4, rows, rows));
+            let (held, allowed) = (
+                engine.runner.cpu.held_scratch_bytes(),
+                Cpu::scratch_bytes(&widths, 4, rows, rows),
+            );
             assert!(held <= allowed, "{rows} rows hold {held} bytes of {allowed}");
         }
     }

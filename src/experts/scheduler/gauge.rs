@@ -9,6 +9,8 @@ const MEMORY: f64 = 32.0;
 const WORST_SAMPLE: f64 = 8.0;
 /// Late reads, none overtaken, from which a drive counts as stuck rather than unlucky.
 const STUCK_READS: usize = 3;
+/// It must also have been silent for this many times its slack: a busy CPU makes all drives late.
+const STUCK_SLACKS: f64 = 16.0;
 /// Experts that fail in a row before a drive is rested.
 const STRIKES: u32 = 4;
 const LONGEST_REST: f64 = 60.0;
@@ -110,7 +112,8 @@ impl Gauge {
             queued,
             is_full,
             is_avoided: now < self.rests_until
-                || stuck().count() >= STUCK_READS
+                || (stuck().count() >= STUCK_READS
+                    && self.silence(now) > STUCK_SLACKS * self.slack())
                 || (is_full && queued < self.reads.len()),
             is_hung: stuck().filter(|read| read.abandoned).count() >= STUCK_READS
                 || (is_full && self.reads.iter().all(|read| read.abandoned)),

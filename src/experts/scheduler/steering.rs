@@ -49,8 +49,7 @@ impl Steering<'_> {
 
     /// The drives whose queue is short of its depth, the one that would finish a piece soonest first.
     fn with_room(&self, [most, fewest]: [usize; 2]) -> Vec<usize> {
-        let sound = self.outlooks.iter().filter(|drive| !drive.is_avoided);
-        let fastest = sound.map(|drive| drive.bytes_per_second).fold(0.0, f64::max);
+        let fastest = self.outlooks.iter().map(|drive| drive.bytes_per_second).fold(0.0, f64::max);
         let depth = |drive: &Outlook| {
             ((most as f64 * drive.bytes_per_second / fastest).ceil() as usize).clamp(fewest, most)
         };
@@ -114,9 +113,11 @@ impl Steering<'_> {
             jobs.find_map(|(index, job)| {
                 let piece = job.pieces.iter().enumerate().position(|(piece, state)| {
                     let ours = self.outlooks[drive].finish(self.piece_bytes[piece]) - self.now;
+                    // A late read is expected to take as long again.
+                    let is_late = self.now > state.late_at.max(state.due + ours);
                     let is_slow = state.due - self.now > 2.0 * ours + self.gauges[drive].slack();
                     state.is_in_flight()
-                        && (self.now > state.late_at || is_slow)
+                        && (is_late || is_slow)
                         && (sources(job, piece) - state.readers).contains(drive)
                 })?;
                 Some(Pick { drive, job: index, piece, is_probe: false })

@@ -1,5 +1,6 @@
 //! A sequence's entries in one attention layer, shared between forks without a copy.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 /// The most entries in a segment. It bounds the spare capacity, and the copy when one grows.
@@ -35,6 +36,20 @@ impl History {
 
     pub(super) fn width(&self) -> usize {
         self.width
+    }
+
+    pub(super) fn distinct_entries<'a>(histories: impl Iterator<Item = &'a Self>) -> usize {
+        let mut seen = HashSet::new();
+        let entries = |history: &Self| -> usize {
+            // Once a segment has been seen, so have all before it.
+            let unseen = history
+                .segments
+                .iter()
+                .rev()
+                .take_while(|segment| seen.insert(Arc::as_ptr(&segment.values)));
+            unseen.map(|segment| segment.values.len() / history.width).sum()
+        };
+        histories.map(entries).sum()
     }
 
     /// Copies the entries at `positions`, which ascend, to the start of `out`.
@@ -81,5 +96,6 @@ mod tests {
             .zip(&child.segments)
             .filter(|(a, b)| Arc::ptr_eq(&a.values, &b.values));
         assert_eq!(shared.map(|(segment, _)| segment.values.len() / 2).sum::<usize>(), 150);
+        assert_eq!(History::distinct_entries([&parent, &child].into_iter()), 260);
     }
 }

@@ -280,6 +280,28 @@ impl Device for Cpu {
         self.attend_rows(queries, pasts)
     }
 
+    fn export_delta(&self, state: &Vec<f32>) -> Vec<f32> {
+        state.clone()
+    }
+
+    fn import_delta(&self, values: Vec<f32>) -> Vec<f32> {
+        values
+    }
+
+    fn export_history(&self, history: &History, positions: Range<usize>) -> Vec<f32> {
+        let mut values = vec![0.0; positions.len() * history.width()];
+        history.copy_to(positions, &mut values);
+        values
+    }
+
+    fn import_history(&self, history: &mut History, values: &[f32], width: usize) {
+        values.chunks_exact(width).for_each(|entry| history.push(&[entry]));
+    }
+
+    fn distinct_entries<'a>(&self, histories: impl Iterator<Item = &'a History>) -> usize {
+        History::distinct_entries(histories)
+    }
+
     fn route(&self, logits: &Rows, bias: &Vec<f32>, rule: Routing) -> Result<Vec<Vec<Choice>>> {
         let route = |logits| {
             self.kernels.vectorize(

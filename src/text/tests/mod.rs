@@ -1,3 +1,6 @@
+mod chat;
+mod guides;
+
 use std::fs;
 use std::sync::LazyLock;
 
@@ -17,6 +20,38 @@ static MADE_UP: LazyLock<(Vocabulary, Tokenizer)> = LazyLock::new(|| {
     let tokenizer = Tokenizer::new(&vocabulary).unwrap();
     (vocabulary, tokenizer)
 });
+
+fn made_up_codec(size: usize) -> Codec {
+    let model = write(changed(miniature(), serde_json::json!({ "vocab_size": size })), 1);
+    Codec::new(Arc::new(Vocabulary::load(model.path(), size).unwrap())).unwrap()
+}
+
+fn real_codec() -> Codec {
+    Codec::new(Arc::new(Vocabulary::load(&shared("k3"), 163_840).unwrap())).unwrap()
+}
+
+fn conversation(request: &Value) -> Result<Conversation> {
+    crate::openai::conversation(request, Effort::Max)
+}
+
+/// Reasoning, content and calls, from ids that come one at a time.
+fn parse(codec: &Codec, thinking: bool, ids: &[u32]) -> (String, String, Vec<Call>) {
+    let (mut parser, mut parts) = (
+        ReplyParser::new(&codec.vocabulary, thinking).unwrap(),
+        <(String, String, Vec<_>)>::default(),
+    );
+    for delta in Vec::from_iter(ids.iter().flat_map(|&id| parser.push(id)))
+        .into_iter()
+        .chain(parser.finish())
+    {
+        match delta {
+            Delta::Reasoning(text) => parts.0 += &text,
+            Delta::Content(text) => parts.1 += &text,
+            Delta::Call(call) => parts.2.push(call),
+        }
+    }
+    parts
+}
 
 fn decode(vocabulary: &Vocabulary, ids: &[u32]) -> String {
     let mut decoder = Decoder::default();

@@ -1,0 +1,140 @@
+//! The commands that start with a slash.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Chat, transcript};
+use crate::cli::run::LARGEST_TEXT_BYTES;
+use crate::cli::terminal::say;
+use crate::io::read_text;
+use crate::text::{Effort, Message, Role};
+
+const HELP: &str = "\
+/system [TEXT]   show or set the system prompt; `/system off` removes it
+/effort [LEVEL]  show or set the thinking: none, low, high or max
+/file PATH       add a text file to your next message
+/save PATH       write the conversation to a file
+/load [PATH]     go on from such a file, or from where the last chat ended
+/retry           answer your last message again
+/undo            take back your last message and its answer
+/reset           start anew, with the same system prompt
+/quit            leave, as Ctrl-D does
+Ctrl-C stops a reply. Paste several lines at once, or put them between two lines of \"\"\".";
+
+pub enum Next {
+    Read,
+    Answer,
+    Quit,
+}
+
+impl Chat<'_> {
+    pub(super) fn command(&mut self, line: &str) -> Result<Next> {
+        let (name, argument) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
+        let (argument, messages) = (argument.trim(), &mut self.conversation.messages);
+        let has_system = messages.first().is_some_and(|first| first.role == Role::System);
+        let last_question = messages.iter().rposition(|message| message.role == Role::User);
+        let last_question =
+            || last_question.context("there is no message of yours yet.\nType one.");
+        let note = match (name.to_lowercase().as_str(), argument) {
+            ("help" | "?", _) => {
+                say(HELP);
+                return Ok(Next::Read);
+            }
+            ("quit" | "exit" | "bye", _) => return Ok(Next::Quit),
+            ("system", "") if has_system => {
+                format!("the system prompt is: {}", messages[0].content.concat())
+            }
+            ("system", "") => "there is no system prompt".into(),
+            ("system", text) => {
+                messages.splice(
+                    ..usize::from(has_system),
+                    (text != "off").then(|| Message::new(Role::System, text)),
+                );
+                format!(
+                    "the system prompt is {}{}",
+                    if text == "off" { "removed" } else { "set" },
+                    self.cost_of_a_new_start()
+                )
+            }
+            ("effort", "") => format!("the effort is {}", self.conversation.effort.name()),
+            ("effort", level) => {
+                self.conversation.effort = Effort::parse(level).with_context(|| {
+                    format!("there is no effort \"{level}\".\nUse none, low, high or max.")
+                })?;
+                format!(
+                    "the effort is {}{}",
+                    self.conversation.effort.name(),
+                    self.cost_of_a_new_start()
+                )
+            }
+            ("file" | "save", "") => bail!("/{name} needs a path.\nTry /{name} notes.txt."),
+            ("file", typed) => self.attach(path(typed))?,
+            ("save", typed) => transcript::save(&path(typed), &self.conversation)
+                .map(|()| format!("saved to {typed}"))?,
+            ("load", "") => self.load(
+                self.earlier
+                    .clone()
+                    .filter(|path| path.exists())
+                    .context("no earlier chat is kept.\nName a file.")?,
+            )?,
+            ("load", typed) => self.load(path(typed))?,
+            ("retry", _) => {
+                messages.truncate(last_question()? + 1);
+                return Ok(Next::Answer);
+            }
+            ("undo", _) => {
+                messages.truncate(last_question()?);
+                "your last message is taken back".into()
+            }
+            ("reset" | "clear" | "new", _) => {
+                messages.truncate(usize::from(has_system));
+                self.attachments.clear();
+                "a new conversation begins".into()
+            }
+            _ => bail!(
+                "there is no command /{name}.\nSee /help. To send such a line, begin it with a space."
+            ),
+        };
+        say(&format!("[chat] {}", crate::cli::printer::harmless(&note)));
+        Ok(Next::Read)
+    }
+
+    /// Both the system prompt and the effort stand at the very front of the prompt.
+    fn cost_of_a_new_start(&self) -> &'static str {
+        let has_begun = self.conversation.messages.iter().any(|message| message.role == Role::User);
+        if has_begun { "; a change means processing the whole conversation again" } else { "" }
+    }
+
+    fn attach(&mut self, path: PathBuf) -> Result<String> {
+        let text = read_text(&path, LARGEST_TEXT_BYTES)?;
+        ensure!(
+            !text.trim().is_empty(),
+            "{} is empty.\nCheck that it is the right file.",
+            path.display()
+        );
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let part = format!("<file name=\"{name}\">\n{}\n</file>\n\n", text.trim_end_matches('\n'));
+        let tokens = self.codec.encode_raw(&part, self.context)?.len();
+        self.attachments.push(part);
+        Ok(format!("{name} ({tokens} tokens) goes with your next message"))
+    }
+
+    pub(super) fn load(&mut self, path: PathBuf) -> Result<String> {
+        self.conversation = transcript::load(&path, &self.codec, self.conversation.effort)?;
+        Ok(format!(
+            "loaded {} messages; the effort is {}",
+            self.conversation.messages.len(),
+            self.conversation.effort.name()
+        ))
+    }
+}
+
+/// As typed, or as a terminal writes a file that is dropped on it.
+fn path(typed: &str) -> PathBuf {
+    let unquoted =
+        ['"', '\''].iter().find_map(|&quote| typed.strip_prefix(quote)?.strip_suffix(quote));
+    let plain = unquoted.map_or_else(|| typed.replace("\\ ", " "), str::to_owned);
+    let at_home = plain.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    at_home.unwrap_or_else(|| plain.into())
+}

@@ -1,0 +1,238 @@
+//! `millrace chat`
+
+mod commands;
+mod input;
+mod transcript;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+
+use super::interrupt::{INTERRUPTED, catch_ctrl_c};
+use super::model_flags::{ModelFlags, load};
+use super::printer::{Printer, harmless};
+use super::reply_flags::ReplyFlags;
+use super::report::rate;
+use super::terminal::say;
+use crate::checkpoint::Config;
+use crate::engine::{Answer, Event, Finish, Keeping, Reply, Request, Service};
+use crate::io::create_private_dir;
+use crate::io::system::{self, show_bytes};
+use crate::text::{Codec, Conversation, Message, Role, Turn};
+use commands::Next;
+use input::{Entry, Input};
+
+/// For the conversation's text, the line editor, and encoding a large file.
+const OWN_BYTES: usize = 32 << 20;
+const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// Go on from a conversation that /save wrote
+    #[arg(long, value_name = "FILE", conflicts_with = "system")]
+    load: Option<PathBuf>,
+    #[command(flatten)]
+    reply: ReplyFlags,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+struct Chat<'a> {
+    flags: &'a Flags,
+    codec: Codec,
+    config: Config,
+    context: usize,
+    conversation: Conversation,
+    /// Files that go with the next message.
+    attachments: Vec<String>,
+    /// Where this conversation is kept after each reply, and where the one before it is.
+    latest: Option<PathBuf>,
+    earlier: Option<PathBuf>,
+}
+
+/// Where the line history and the last conversations are kept.
+pub fn private_directory() -> Option<PathBuf> {
+    system::home().map(|home| home.join("chat"))
+}
+
+pub fn run(flags: &Flags) -> Result<ExitCode> {
+    let (opened, _demo_files) = flags.model.open(Keeping::Disk)?;
+    let (spine, config) = (opened.options.spine, opened.config().clone());
+    flags.reply.request(false).sampling.check(config.vocab_size)?;
+    let keeps_text = opened.options.keeping == Keeping::Disk && !flags.model.demo;
+    let private =
+        private_directory().filter(|directory| keeps_text && create_private_dir(directory).is_ok());
+    let system = flags.reply.system.iter().map(|text| Message::new(Role::System, text));
+    let mut chat = Chat {
+        flags,
+        codec: Codec::new(Arc::clone(&opened.vocabulary))?,
+        context: 0,
+        config,
+        conversation: Conversation {
+            messages: system.collect(),
+            effort: flags.reply.effort()?,
+            ..Conversation::default()
+        },
+        attachments: Vec::new(),
+        latest: private.as_ref().map(|directory| directory.join("last.json")),
+        earlier: private.as_ref().map(|directory| directory.join("last.json")),
+    };
+    if let Some(path) = &flags.load {
+        chat.load(path.clone())?;
+        chat.conversation.effort = flags.reply.reasoning_effort.unwrap_or(chat.conversation.effort);
+    }
+    let planned = opened.plan(OWN_BYTES)?;
+    chat.context = planned.summary().context;
+    let service = Service::start(load(planned, spine)?)?;
+
+    let mut input = Input::new(private.map(|directory| directory.join("history")))?;
+    if input.is_terminal() {
+        say(&format!(
+            "[chat] effort {}, {} trunk. /help lists the commands.",
+            chat.conversation.effort.name(),
+            spine.name()
+        ));
+    }
+    let interrupt = catch_ctrl_c()?;
+    while let Some(entry) = input.next()? {
+        interrupt.store(false, Ordering::Relaxed);
+        let outcome = match entry {
+            Entry::Message(text) => chat.ask(text, &service, &interrupt),
+            Entry::Command(line) => match chat.command(&line) {
+                Ok(Next::Quit) => break,
+                Ok(Next::Answer) => {
+                    chat.request().and_then(|request| chat.answer(request, &service, &interrupt))
+                }
+                other => other.map(drop),
+            },
+        };
+        match outcome {
+            // A script's later lines would build on what did not happen.
+            Err(error) if !input.is_terminal() || !service.is_alive() => return Err(error),
+            Err(error) => say(&harmless(&format!("millrace: {error:#}"))),
+            Ok(()) if interrupt.swap(false, Ordering::Relaxed) && !input.is_terminal() => {
+                return Ok(INTERRUPTED.into());
+            }
+            Ok(()) => {}
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Chat<'_> {
+    fn request(&self) -> Result<Request> {
+        let request = self.flags.reply.chat_request(
+            self.flags.model.demo,
+            &self.codec,
+            &self.conversation,
+            self.context,
+        )?;
+        request.check(&self.config, self.context).map(|()| request)
+    }
+
+    /// A message that cannot be answered at all is not kept.
+    fn ask(&mut self, text: String, service: &Service, interrupt: &AtomicBool) -> Result<()> {
+        let content = self.attachments.drain(..).chain([text]).collect();
+        self.conversation.messages.push(Message { content, ..Message::new(Role::User, "") });
+        let request = self.request().inspect_err(|_| drop(self.conversation.messages.pop()))?;
+        self.keep();
+        self.answer(request, service, interrupt)
+    }
+
+    /// Whatever has been generated joins the conversation, also after Ctrl-C or a fault.
+    fn answer(
+        &mut self,
+        request: Request,
+        service: &Service,
+        interrupt: &AtomicBool,
+    ) -> Result<()> {
+        let (prompt_tokens, before, started) =
+            (request.prompt.ids.len(), service.status().totals, Instant::now());
+        let ((sender, events), mut reply) = (mpsc::channel(), Reply::new(1));
+        let (mut printer, mut token_times) = (Printer::new(prompt_tokens, true), None);
+        let ticket = service.submit(request, move |event| drop(sender.send(event)));
+        let mut follow = || {
+            while !reply.is_complete() && !interrupt.load(Ordering::Relaxed) {
+                match events.recv_timeout(INTERRUPT_INTERVAL) {
+                    Ok(event) => {
+                        reply.record(&event).and_then(|()| printer.show(&event))?;
+                        if let Event::Output(_) = event {
+                            token_times.get_or_insert([started.elapsed(); 2])[1] =
+                                started.elapsed();
+                        }
+                    }
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => {
+                        bail!("the engine has stopped.\nStart the chat again, and /load.")
+                    }
+                }
+            }
+            Ok(())
+        };
+        let outcome = follow();
+        drop(ticket);
+        let printed = printer.finish(outcome.is_ok() && reply.is_complete());
+        self.add_turn(&reply.answers[0]);
+        outcome.and(printed)?;
+
+        let (after, answer) = (service.status().totals.since(&before), &reply.answers[0]);
+        let ending = match answer.end.as_ref().map(|end| end.finish) {
+            None => "; stopped",
+            Some(Finish::MaxNew) => "; cut off at --max-new",
+            Some(Finish::ContextFull) => "; the context is full",
+            Some(_) => "",
+        };
+        let Some([first, last]) = token_times else {
+            say("\n[chat] stopped; your message stays, unless you /undo it");
+            return Ok(());
+        };
+        say(&format!(
+            "[{} new of {prompt_tokens} prompt tokens in {:.1} s; {} tokens at {:.2} tok/s steady; read {}, cache hits {:.0} %{ending}]",
+            prompt_tokens - reply.cached_tokens,
+            first.as_secs_f64(),
+            answer.tokens.len(),
+            rate(answer.tokens.len().saturating_sub(1), last - first),
+            show_bytes(after.experts.bytes + after.trunk_bytes),
+            100.0 * after.experts.hits as f64
+                / (after.experts.hits + after.experts.reads).max(1) as f64,
+        ));
+        Ok(())
+    }
+
+    fn add_turn(&mut self, answer: &Answer) {
+        if answer.tokens.is_empty() {
+            return;
+        }
+        let thinking = self.conversation.effort.thinks();
+        let own_ids =
+            self.codec.own_turn(&answer.ids(), thinking, &answer.reasoning, &answer.content);
+        let turn = Turn {
+            reasoning: answer.reasoning.clone(),
+            calls: answer.calls.clone(),
+            own_ids: own_ids.map(|ids| (thinking, ids)),
+        };
+        self.conversation.messages.push(Message::new(Role::Assistant(turn), &answer.content));
+        self.keep();
+    }
+
+    /// So that a closed terminal or a crash costs no conversation. The one before moves aside once.
+    fn keep(&mut self) {
+        let Some(latest) = &self.latest else { return };
+        if self.earlier == self.latest {
+            let aside = latest.with_file_name("before-last.json");
+            self.earlier = std::fs::rename(latest, &aside).is_ok().then_some(aside);
+        }
+        if let Err(error) = transcript::save(latest, &self.conversation) {
+            tracing::warn!(
+                "{}; use /save to keep this conversation",
+                crate::install::cause_of(&error.to_string())
+            );
+            self.latest = None;
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! `millrace serve`
+
+use std::net::TcpListener;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::model_flags::{ModelFlags, load};
+use super::reply_flags::usual_effort;
+use super::size::parse_size;
+use super::terminal::say;
+use crate::engine::{Keeping, Service};
+use crate::io::system;
+use crate::openai::Intake;
+use crate::server::{self, Access, Bodies, JobLimits, Settings};
+use crate::text::{Codec, Effort};
+
+/// For bodies on their way in: this much, or an eighth of the memory.
+const MOST_BODY_BYTES: u64 = 256 << 20;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// 0 takes any free one
+    #[arg(long, default_value_t = 8000)]
+    port: u16,
+    /// Require this as `Authorization: Bearer KEY`
+    #[arg(long, value_name = "KEY", env = "MILLRACE_API_KEY", hide_env_values = true)]
+    api_key: Option<String>,
+    /// Let pages from this origin call the server, such as http://localhost:3000, or *; repeatable
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
+    /// On loopback, answer to this name too, as behind a proxy; repeatable
+    #[arg(long, value_name = "NAME")]
+    allow_host: Vec<String>,
+    /// The most tokens in a reply; a request for more is clamped
+    #[arg(long, value_name = "N", default_value = "1000000")]
+    max_tokens: std::num::NonZero<usize>,
+    /// For a request that names none [default: $K3_REASONING_EFFORT, else max]
+    #[arg(long, value_name = "EFFORT")]
+    reasoning_effort: Option<Effort>,
+    /// How many requests may be open besides the first; more get a 429
+    #[arg(long, value_name = "N", env = "K3_SERVER_QUEUE", default_value_t = 255)]
+    queue: usize,
+    /// The largest body
+    #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = parse_size)]
+    max_request_bytes: u64,
+    /// Finished answers kept for identical greedy or seeded requests
+    #[arg(long, value_name = "N", default_value_t = 32)]
+    response_memo_entries: usize,
+    /// The memory that those may take
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = parse_size)]
+    response_memo_bytes: u64,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+pub fn run(flags: &Flags) -> Result<ExitCode> {
+    let is_sendable =
+        |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(
+        flags.api_key.iter().all(is_sendable),
+        "the API key is empty, or has spaces or characters beyond ASCII.\nSet --api-key or MILLRACE_API_KEY to another."
+    );
+    let effort = flags.reasoning_effort.map_or_else(usual_effort, Ok)?;
+    // First, so that a port in use is not found after minutes of loading. Early clients just wait.
+    let listener =
+        TcpListener::bind((flags.host.trim_matches(['[', ']']), flags.port)).map_err(|error| {
+            anyhow!(
+                "cannot listen on {} port {}: {error}.\nChoose another --port or --host.",
+                flags.host,
+                flags.port
+            )
+        })?;
+    let address = listener.local_addr()?;
+    if !address.ip().is_loopback() && flags.api_key.is_none() {
+        tracing::warn!(
+            "{address} can be reached from other machines, and there is no API key; set --api-key or MILLRACE_API_KEY"
+        );
+    }
+
+    let (opened, _demo_files) = flags.model.open(Keeping::Disk)?;
+    let (spine, config, is_made_up) =
+        (opened.options.spine, opened.config().clone(), opened.is_made_up);
+    let codec = Arc::new(Codec::new(Arc::clone(&opened.vocabulary))?);
+    codec.prepare_grammars()?;
+    let share =
+        opened.options.memory_bytes.unwrap_or(u64::MAX).min(system::memory().usable_bytes) / 8;
+    let (body_bytes, memo_bytes) =
+        (MOST_BODY_BYTES.min(share) as usize, flags.response_memo_bytes.min(share / 4) as usize);
+    // Half as much again covers the ids and replies of open requests.
+    let planned = opened.plan(body_bytes + body_bytes / 2 + memo_bytes)?;
+    let model = if config.dsa_config.is_some() { "kimi-k3.1" } else { "kimi-k3" };
+    let settings = Settings {
+        model: if is_made_up { "made-up" } else { model }.into(),
+        is_made_up,
+        access: Access {
+            key: flags.api_key.clone(),
+            origins: flags.allow_origin.clone(),
+            hosts: address.ip().is_loopback().then(|| flags.allow_host.clone()),
+        },
+        bodies: Bodies::new(flags.max_request_bytes, body_bytes),
+        limits: JobLimits {
+            queue: flags.queue,
+            memo_entries: flags.response_memo_entries,
+            memo_bytes,
+        },
+    };
+    let intake = Intake {
+        codec,
+        config,
+        context: planned.summary().context,
+        most_new: flags.max_tokens.get(),
+        effort,
+    };
+    let service = Service::start(load(planned, spine)?)?;
+    server::serve(listener, service, intake, settings, || {
+        say(&format!("[serve] listening on http://{address}, with the API at /v1"))
+    })?;
+    say("[serve] stopped");
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,193 @@
+//! From a directory to a loaded engine. Opening takes a moment and loading takes minutes, so whatever
+//! can be refused is refused in between.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::memory::{Load, MemoryPlan, PlanSummary};
+use super::runner::Runner;
+use super::states::{Keeping, States};
+use super::trunk::Trunk;
+use super::{Engine, Request, Totals};
+use crate::checkpoint::{Config, synth};
+use crate::experts::Experts;
+use crate::install::{Drives, Install, Locations};
+use crate::io::reader::ReaderKind;
+use crate::kernels::{Cpu, Kernels, Precision};
+use crate::text::Vocabulary;
+
+/// Of these, only `spine` changes a result.
+#[derive(Clone)]
+pub struct Options {
+    pub spine: Precision,
+    pub kernels: Kernels,
+    pub threads: usize,
+    pub reader: ReaderKind,
+    pub memory_bytes: Option<u64>,
+    pub pass_rows: Option<usize>,
+    pub keeping: Keeping,
+    /// The cap on saved states on disk.
+    pub states_bytes: u64,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            spine: Precision::default(),
+            kernels: Kernels::fastest(),
+            threads: std::thread::available_parallelism().map_or(1, usize::from),
+            reader: ReaderKind::default(),
+            memory_bytes: None,
+            pass_rows: None,
+            keeping: Keeping::Off,
+            states_bytes: 20_000_000_000,
+        }
+    }
+}
+
+impl Options {
+    /// What this machine could do with a short sequence.
+    pub fn forecast(&self, config: &Config, drives: usize) -> Result<PlanSummary> {
+        Ok(self.plan(config, drives, Load::LEAST)?.summary(Load::LEAST))
+    }
+
+    fn plan(&self, config: &Config, drives: usize, load: Load) -> Result<MemoryPlan> {
+        MemoryPlan::new(config, self.spine, self.threads, drives, self.memory_bytes, load)
+    }
+}
+
+/// A checked model whose weights are not loaded yet.
+pub struct Opened {
+    install: Install,
+    pub vocabulary: Arc<Vocabulary>,
+    pub is_made_up: bool,
+    cpu: Arc<Cpu>,
+    pub options: Options,
+}
+
+impl Opened {
+    pub fn new(locations: &Locations, options: Options) -> Result<Self> {
+        let cpu = Arc::new(Cpu::new(options.kernels, options.threads)?);
+        let install = cpu.install(|| Install::open(locations))?;
+        let checkpoint = &install.checkpoint;
+        let vocabulary =
+            Vocabulary::load(&checkpoint.meta_directory(), checkpoint.config.vocab_size)?;
+        let is_made_up = synth::is_made_up(checkpoint.directory());
+        if is_made_up {
+            tracing::warn!(
+                "this is not Kimi K3: the weights are made up, so the text means nothing"
+            );
+        }
+        if checkpoint.config.dsa_config.is_some() {
+            tracing::warn!(
+                "K3.1's indexer follows other engines; it is unchecked against Moonshot's own code"
+            );
+        }
+        Ok(Self { install, vocabulary: Arc::new(vocabulary), is_made_up, cpu, options })
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.install.checkpoint.config
+    }
+
+    /// For one request, which is refused if it could not run.
+    pub fn plan_for(self, request: &Request) -> Result<Planned> {
+        request.check(self.config(), self.config().max_position_embeddings)?;
+        let (load, drives) = (request.load(), self.install.drives.list.len());
+        let plan = self.options.plan(self.config(), drives, load)?;
+        let room = plan.context(load.other_bytes) + 1 - load.positions;
+        if request.max_new.is_some_and(|max_new| max_new > room) {
+            tracing::warn!(
+                "the context has room for only {room} new tokens; the reply ends there at the latest"
+            );
+        }
+        let rows = load.positions.saturating_add(request.max_new.unwrap_or(usize::MAX));
+        Ok(Planned { opened: self, plan, load, rows })
+    }
+
+    /// For requests to come. `other_bytes` are set aside for the caller.
+    pub fn plan(self, other_bytes: usize) -> Result<Planned> {
+        let mut plan = self.options.plan(
+            self.config(),
+            self.install.drives.list.len(),
+            Load::LEAST.with(other_bytes),
+        )?;
+        plan.set_aside(other_bytes);
+        Ok(Planned { opened: self, plan, load: Load::LEAST, rows: usize::MAX })
+    }
+}
+
+pub struct Planned {
+    opened: Opened,
+    plan: MemoryPlan,
+    load: Load,
+    /// The most that will ever pass through.
+    rows: usize,
+}
+
+impl Planned {
+    pub fn summary(&self) -> PlanSummary {
+        self.plan.summary(self.load)
+    }
+
+    pub fn drives(&self) -> &Drives {
+        &self.opened.install.drives
+    }
+
+    /// Tells `loading` the share of the trunk that is loaded, and then `reserving` that of the cache's
+    /// memory, which would otherwise be taken from the system bit by bit while reading.
+    pub fn load(self, loading: impl Fn(f64), reserving: impl Fn(f64) + Sync) -> Result<Engine> {
+        let Self {
+            opened: Opened { install, vocabulary, cpu, options, .. },
+            plan,
+            load,
+            rows: all_rows,
+        } = self;
+        let (config, most_rows) =
+            (&install.checkpoint.config, options.pass_rows.unwrap_or(usize::MAX));
+        let rows = plan.widest_pass(load).min(most_rows).min(load.positions);
+        let (residency, kept) = (plan.residency.clone(), plan.split(load, rows).kept);
+        let experts = Experts::new(Arc::clone(&install.drives), options.reader)?;
+        let (trunk, model) = Trunk::load(&install, &cpu, options.spine, residency, kept, loading)?;
+        let states = States::new(
+            &install.derived,
+            config,
+            &cpu,
+            options.spine,
+            options.keeping,
+            options.states_bytes,
+        );
+        let reads = config.expert_layers().len()
+            * all_rows.saturating_mul(config.num_experts_per_token).min(config.num_experts);
+
+        let Install { checkpoint, derived, .. } = install;
+        let mut runner = Runner {
+            checkpoint,
+            derived,
+            cpu,
+            model,
+            trunk,
+            experts,
+            plan,
+            room_for: (load, rows),
+            usage_saved: Instant::now(),
+        };
+        runner.make_room(load, rows)?;
+        runner.cpu.install(|| runner.experts.reserve(reads, &reserving))?;
+        Ok(Engine {
+            loaded_trunk_bytes: runner.trunk.bytes_read(),
+            runner,
+            vocabulary,
+            states,
+            active: Vec::new(),
+            waiting: VecDeque::new(),
+            running: None,
+            most_rows,
+            next_id: 0,
+            totals: Totals::default(),
+        })
+    }
+}

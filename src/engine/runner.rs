@@ -1,0 +1,91 @@
+//! The loaded model with its cache and memory plan. It carries passes, and knows no request.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::memory::{Load, MemoryPlan, Split};
+use super::trunk::Trunk;
+use crate::checkpoint::{Checkpoint, Config};
+use crate::experts::Experts;
+use crate::install::{Derived, usage};
+use crate::kernels::Cpu;
+use crate::model::{Extension, Model, Pass};
+
+const USAGE_INTERVAL: Duration = Duration::from_secs(300);
+
+pub struct Runner {
+    pub checkpoint: Arc<Checkpoint>,
+    pub derived: Derived,
+    pub cpu: Arc<Cpu>,
+    pub model: Model<Cpu>,
+    pub trunk: Trunk,
+    pub experts: Experts,
+    pub plan: MemoryPlan,
+    /// What memory was last divided for: the load, and the rows of the pass.
+    pub room_for: (Load, usize),
+    pub usage_saved: Instant,
+}
+
+impl Runner {
+    pub fn config(&self) -> &Config {
+        &self.checkpoint.config
+    }
+
+    /// The trunk comes last, since only it grows at once.
+    pub fn make_room(&mut self, load: Load, rows: usize) -> Result<()> {
+        self.room_for = (load, rows);
+        let (Split { kept, room }, config) = (self.plan.split(load, rows), self.config());
+        let token_bytes = config.expert_layers().len()
+            * config.num_experts_per_token
+            * Experts::slot_bytes(config);
+        self.experts.set_drives_busy(self.plan.residency.streamed_bytes(kept) > token_bytes / 4);
+        self.cpu.prepare(rows);
+        self.experts.resize(room);
+        self.trunk.resize(kept)
+    }
+
+    pub fn start_pass(&self, extensions: Vec<Extension<Cpu>>) -> Result<Pass<Cpu>> {
+        Pass::new(
+            &self.model,
+            &self.cpu,
+            extensions,
+            self.trunk.embedder(self.config().hidden_size),
+        )
+    }
+
+    /// One layer. After an error the pass is as it was, and may be advanced again.
+    pub fn advance(&mut self, pass: &mut Pass<Cpu>) -> Result<()> {
+        self.upkeep()?;
+        self.trunk.bring(pass.layers_done())?;
+        pass.advance(&self.model, &self.cpu, &self.trunk.spine, &mut self.experts)
+    }
+
+    /// What should happen every so often, at work or idle.
+    pub fn upkeep(&mut self) -> Result<()> {
+        if self.usage_saved.elapsed() >= USAGE_INTERVAL {
+            self.save_usage();
+        }
+        if self.plan.heed_pressure() {
+            self.make_room(self.room_for.0, self.room_for.1)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// It only guides placement, so a failure is not worth a note.
+    fn save_usage(&mut self) {
+        self.usage_saved = Instant::now();
+        let choices = self.experts.take_choices();
+        if choices.iter().any(|&count| count > 0) {
+            let _ = usage::add(&self.derived, &choices);
+        }
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        self.save_usage();
+    }
+}

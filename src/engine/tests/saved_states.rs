@@ -1,0 +1,251 @@
+//! No text is processed twice, and no saved state changes a logit.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::*;
+use crate::text::{Codec, Effort};
+
+fn keeping(keeping: Keeping) -> Options {
+    Options { keeping, ..options(Precision::Int8) }
+}
+
+fn state_files(root: &Path) -> Vec<PathBuf> {
+    let mut files = Vec::from_iter(
+        fs::read_dir(root.join("millrace/states/int8")).unwrap().map(|entry| entry.unwrap().path()),
+    );
+    files.sort();
+    files
+}
+
+struct Bench {
+    model: tempfile::TempDir,
+    /// Keeps no state.
+    fresh: Engine,
+    codec: Codec,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let model = write(miniature(), 1);
+        let fresh = load(model.path(), keeping(Keeping::Off));
+        Self { codec: Codec::new(Arc::clone(&fresh.vocabulary)).unwrap(), fresh, model }
+    }
+
+    fn start(&self, options: Options) -> Engine {
+        load(self.model.path(), options)
+    }
+
+    fn render(&self, request: Value) -> Prompt {
+        self.codec
+            .render(&crate::openai::conversation(&request, Effort::Low).unwrap(), 1 << 20)
+            .unwrap()
+    }
+
+    /// Returns the cached tokens and the new ids, having checked them against a fresh run and the rows
+    /// against what was left to do.
+    fn ask(&mut self, engine: &mut Engine, prompt: &Prompt) -> (usize, Vec<u32>) {
+        let request = || Request { prompt: prompt.clone(), ..request(&[], 12) };
+        let run = engine.generate(request(), &AtomicBool::new(false), |_, _| Ok(())).unwrap();
+        assert_eq!(run.reply.answers, generate(&mut self.fresh, request()).unwrap().answers);
+        let (cached, ids) = (run.reply.cached_tokens, run.reply.answers[0].ids());
+        assert_eq!(run.totals.rows, prompt.ids.len() - cached + ids.len() - 1);
+        assert!(
+            engine.most_rows < usize::MAX || run.totals.passes == ids.len(),
+            "saving takes no pass"
+        );
+        (cached, ids)
+    }
+}
+
+fn raw(ids: Vec<u32>) -> Prompt {
+    Prompt { ids, boundaries: Vec::new() }
+}
+
+#[test]
+fn a_second_turn_processes_only_its_new_tokens_also_after_a_restart() {
+    for (kept, restarts) in
+        [(Keeping::Memory, false), (Keeping::Disk, false), (Keeping::Disk, true)]
+    {
+        let mut bench = Bench::new();
+        // Across the edge of a span on disk, and past the indexer's limit.
+        let (mut engine, mut ids) = (bench.start(keeping(kept)), random_ids(1, 1000));
+        let mut processed = 0;
+        for turn in 0..3 {
+            let (cached, reply) = bench.ask(&mut engine, &raw(ids.clone()));
+            assert_eq!(cached, processed, "{kept:?}, turn {turn}");
+            processed = ids.len() + reply.len() - 1;
+            ids.extend(reply.into_iter().chain(random_ids(turn, 20)));
+            if restarts {
+                drop(engine);
+                engine = bench.start(keeping(kept));
+            }
+        }
+        assert_eq!(bench.model.path().join("millrace/states").exists(), kept == Keeping::Disk);
+    }
+}
+
+#[test]
+fn after_dropped_reasoning_or_an_edit_only_what_follows_the_last_common_boundary_is_processed() {
+    let mut bench = Bench::new();
+    let mut engine = bench.start(keeping(Keeping::Disk));
+    let message = |role: &str, text: &str| json!({ "role": role, "content": text.repeat(4) });
+    let [system, first, answer, second, edited] = [
+        ("system", "Rules. "),
+        ("user", "First? "),
+        ("assistant", "Answer. "),
+        ("user", "Second? "),
+        ("user", "Edited? "),
+    ]
+    .map(|(role, text)| message(role, text));
+    let header = bench.render(json!({})).ids.len()
+        - bench.render(json!({ "messages": [system] })).boundaries[0];
+    let after = |bench: &Bench, messages: Value| {
+        bench.render(json!({ "messages": messages })).ids.len() - header
+    };
+    let mut cached =
+        |bench: &mut Bench, request: Value| bench.ask(&mut engine, &bench.render(request)).0;
+
+    assert_eq!(cached(&mut bench, json!({ "messages": [system, first] })), 0);
+    let first_prompt = after(&bench, json!([system, first])) + header;
+    assert_eq!(
+        cached(&mut bench, json!({ "messages": [system, first] })),
+        first_prompt - 1,
+        "the same again"
+    );
+    assert_eq!(
+        cached(&mut bench, json!({ "messages": [system, first, answer, second] })),
+        first_prompt - 1
+    );
+    let before_edit = after(&bench, json!([system, first, answer]));
+    assert_eq!(
+        cached(&mut bench, json!({ "messages": [system, first, answer, edited] })),
+        before_edit
+    );
+    assert_eq!(
+        cached(
+            &mut bench,
+            json!({ "messages": [system, second], "response_format": { "type": "json_object" } })
+        ),
+        after(&bench, json!([system]))
+    );
+    let before_note = after(&bench, json!([system, second]));
+    assert_eq!(
+        cached(&mut bench, json!({ "messages": [system, second, answer, first] })),
+        before_note,
+        "the note is gone"
+    );
+}
+
+#[test]
+fn where_raw_prompts_have_parted_once_a_state_is_kept() {
+    let mut bench = Bench::new();
+    let mut engine = bench.start(keeping(Keeping::Memory));
+    let cached = [1, 2, 3].map(|seed| {
+        bench.ask(&mut engine, &raw([random_ids(9, 50), random_ids(seed, 30)].concat())).0
+    });
+    assert_eq!(cached, [0, 0, 50]);
+}
+
+#[test]
+fn any_damaged_or_foreign_file_costs_a_recompute_and_nothing_else() {
+    let (mut bench, prompt, mut random) = (Bench::new(), raw(random_ids(2, 1030)), Random::new(1));
+    bench.ask(&mut bench.start(keeping(Keeping::Disk)), &prompt);
+    let (files, other) = (state_files(bench.model.path()), write(miniature(), 2));
+    assert!(
+        files.len() == 3
+            && files.iter().all(|path| fs::metadata(path).unwrap().mode() & 0o777 == 0o600)
+    );
+    generate(&mut load(other.path(), keeping(Keeping::Disk)), request(&prompt.ids, 1)).unwrap();
+    let (clean, foreign) = (
+        Vec::from_iter(files.iter().map(|path| fs::read(path).unwrap())),
+        fs::read(&state_files(other.path())[0]).unwrap(),
+    );
+    for round in 0..24 {
+        // The state after the reply is not needed, so it is damaged together with the other.
+        let is_span = round % 2 == 0;
+        for (index, path) in files
+            .iter()
+            .enumerate()
+            .filter(|(_, path)| (path.extension().unwrap() == "span") == is_span)
+        {
+            let mut bytes = clean[index].clone();
+            match round / 2 {
+                0 => bytes.truncate(random.below(bytes.len())),
+                1 => bytes = foreign.clone(),
+                2 => bytes = clean[(index + 1) % 3].clone(),
+                3 => bytes[random.below(80)] ^= 1,
+                _ => bytes[random.below(clean[index].len())] ^= 1 << random.below(8),
+            }
+            fs::write(path, bytes).unwrap();
+        }
+        assert_eq!(
+            bench.ask(&mut bench.start(keeping(Keeping::Disk)), &prompt).0,
+            0,
+            "round {round}"
+        );
+        assert_eq!(
+            bench.ask(&mut bench.start(keeping(Keeping::Disk)), &prompt).0,
+            1029,
+            "round {round}"
+        );
+        files.iter().zip(&clean).for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+    }
+    let exact = Options { spine: Precision::Bf16, ..keeping(Keeping::Disk) };
+    assert_eq!(
+        generate(&mut bench.start(exact), request(&prompt.ids, 1)).unwrap().cached_tokens,
+        0
+    );
+}
+
+#[test]
+fn the_cap_holds_and_the_longest_unused_go_first() {
+    const CAP: u64 = 320_000;
+    let mut bench = Bench::new();
+    let options = Options { states_bytes: CAP, ..keeping(Keeping::Disk) };
+    let mut cached = |seed| {
+        let cached = bench.ask(&mut bench.start(options.clone()), &raw(random_ids(seed, 200))).0;
+        assert!(
+            state_files(bench.model.path())
+                .iter()
+                .map(|path| fs::metadata(path).unwrap().len())
+                .sum::<u64>()
+                <= CAP
+        );
+        cached
+    };
+    assert_eq!([1, 2, 1, 3, 1, 2].map(&mut cached), [0, 0, 199, 0, 199, 0]);
+}
+
+#[test]
+fn a_long_prompt_that_is_interrupted_goes_on_from_its_last_whole_pass() {
+    let (mut bench, prompt) = (Bench::new(), raw(random_ids(3, 200)));
+    let options = Options { pass_rows: Some(50), ..keeping(Keeping::Disk) };
+    let (mut engine, interrupt) = (bench.start(options.clone()), AtomicBool::new(false));
+    let stop_late = |event: &Event, _: &Run| {
+        interrupt.store(
+            matches!(event, Event::Prompt { done: 0.8.., .. }),
+            std::sync::atomic::Ordering::Relaxed,
+        );
+        Ok(())
+    };
+    let run = engine.generate(request(&prompt.ids, 1), &interrupt, stop_late).unwrap();
+    assert_eq!(run.reply.answers[0].end.as_ref().unwrap().finish, Finish::Interrupted);
+    drop(engine);
+    assert_eq!(state_files(bench.model.path()).len(), 1, "earlier waypoints are gone");
+    assert_eq!(bench.ask(&mut bench.start(options), &prompt).0, 150);
+}
+
+#[test]
+fn version_1_of_the_state_format_never_changes() {
+    let mut bench = Bench::new();
+    bench.ask(&mut bench.start(keeping(Keeping::Disk)), &raw(random_ids(4, 1030)));
+    let file = |path: &PathBuf| {
+        [path.file_name().unwrap().as_encoded_bytes(), &fs::read(path).unwrap()].concat()
+    };
+    let all = Vec::from_iter(state_files(bench.model.path()).iter().flat_map(file));
+    assert_eq!(hex(&Sha256::digest(all)), "a23871c34fe07a61725b40bd9fe0de1f71e23086a2b52078b66b44ec7addc067");
+}

@@ -1,0 +1,204 @@
+//! Request bodies, taken in within a fixed amount of memory however many come at once.
+//!
+//! Parsed JSON can take forty times its text, so a body is measured as it arrives: its text without
+//! the padding, its values and its depth.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::Request;
+use axum::http::{StatusCode, header};
+use futures_util::StreamExt;
+use serde_json::Value;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use super::ApiError;
+use crate::io::system::show_bytes;
+
+const DEEPEST: usize = 64;
+/// The memory that a byte of text, and a value, take until the request has become ids.
+const TEXT_COST: usize = 6;
+const VALUE_COST: usize = 160;
+const SILENCE: Duration = Duration::from_secs(30);
+/// Many clients hear no answer until they have sent everything, so a refused body is read on for up
+/// to this long, while it keeps coming.
+const DRAINING: [Duration; 2] = [Duration::from_secs(5), Duration::from_millis(300)];
+
+pub struct Bodies {
+    largest_bytes: u64,
+    memory_bytes: usize,
+    /// A permit for each byte.
+    memory: Arc<Semaphore>,
+}
+
+pub struct Body {
+    text: Vec<u8>,
+    _memory: Option<OwnedSemaphorePermit>,
+}
+
+impl Body {
+    /// Its memory counts until it is dropped.
+    pub fn parse(&self) -> Result<Value, ApiError> {
+        serde_json::from_slice(self.text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.text))
+            .map_err(|error| {
+                // The padding is gone, and with it the meaning of a line and a column.
+                let cause = error.to_string();
+                let cause = cause.split(" at line ").next().unwrap_or_default();
+                ApiError::new(
+                    StatusCode::BAD_REQUEST,
+                    "invalid_json",
+                    format!("the body is not valid JSON in UTF-8: {cause}."),
+                )
+            })
+    }
+}
+
+#[derive(Default)]
+struct Scanner {
+    text: Vec<u8>,
+    values: usize,
+    depth: usize,
+    deepest: usize,
+    is_in_string: bool,
+    is_escaped: bool,
+}
+
+impl Scanner {
+    fn push(&mut self, bytes: &[u8]) {
+        for &byte in bytes {
+            match byte {
+                _ if self.is_escaped => self.is_escaped = false,
+                b'\\' if self.is_in_string => self.is_escaped = true,
+                b'"' => self.is_in_string = !self.is_in_string,
+                _ if self.is_in_string => {}
+                b' ' | b'\t' | b'\r' | b'\n'
+                    if matches!(self.text.last(), Some(b' ' | b'\t' | b'\r' | b'\n')) =>
+                {
+                    continue;
+                }
+                b'[' | b'{' => {
+                    // Even a container of one value has room for four.
+                    (self.values, self.depth) = (self.values + 3, self.depth + 1);
+                    self.deepest = self.deepest.max(self.depth);
+                }
+                b']' | b'}' => self.depth = self.depth.saturating_sub(1),
+                b',' | b':' => self.values += 1,
+                _ => {}
+            }
+            self.text.push(byte);
+        }
+    }
+}
+
+impl Bodies {
+    pub fn new(largest_bytes: u64, memory_bytes: usize) -> Self {
+        Self { largest_bytes, memory_bytes, memory: Arc::new(Semaphore::new(memory_bytes)) }
+    }
+
+    pub async fn receive(&self, request: Request) -> Result<Body, ApiError> {
+        let too_large = || {
+            let message = format!(
+                "the body is past the limit of {}. Send less, or raise --max-request-bytes.",
+                show_bytes(self.largest_bytes)
+            );
+            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
+        };
+        let stated = request
+            .headers()
+            .get(header::CONTENT_LENGTH)
+            .and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
+        let mut refusal = stated.filter(|&bytes| bytes > self.largest_bytes).map(|_| too_large());
+        if let Some(refusal) = refusal.take_if(|_| request.headers().contains_key(header::EXPECT)) {
+            return Err(refusal);
+        }
+        let mut chunks = request.into_body().into_data_stream();
+        let (mut scanner, mut memory, mut received) = (Scanner::default(), None, 0);
+        while refusal.is_none() {
+            let chunk = match timeout(SILENCE, chunks.next()).await {
+                Ok(None) => return Ok(Body { text: scanner.text, _memory: memory }),
+                Ok(Some(Ok(chunk))) => chunk,
+                _ => {
+                    return Err(ApiError::new(
+                        StatusCode::REQUEST_TIMEOUT,
+                        "incomplete_body",
+                        "the body stopped before its end. Send it again.",
+                    ));
+                }
+            };
+            received += chunk.len() as u64;
+            scanner.push(&chunk);
+            refusal = if received > self.largest_bytes {
+                Some(too_large())
+            } else {
+                self.pay(&scanner, &mut memory).err()
+            };
+        }
+        drop((scanner, memory));
+        let drain = async {
+            while let Ok(Some(Ok(chunk))) = timeout(DRAINING[1], chunks.next()).await {
+                received += chunk.len() as u64;
+            }
+        };
+        let _ = timeout(DRAINING[0], drain).await;
+        Err(refusal.filter(|_| received <= self.largest_bytes).unwrap_or_else(too_large))
+    }
+
+    /// Never waits: two half-read bodies could wait for each other.
+    fn pay(
+        &self,
+        scanner: &Scanner,
+        held: &mut Option<OwnedSemaphorePermit>,
+    ) -> Result<(), ApiError> {
+        let refuse =
+            |code, message: String| Err(ApiError::new(StatusCode::BAD_REQUEST, code, message));
+        let (text, values) = (TEXT_COST * scanner.text.len(), VALUE_COST * scanner.values);
+        if scanner.deepest > DEEPEST {
+            return refuse(
+                "invalid_json",
+                format!("the JSON is nested past the limit of {DEEPEST} levels. Flatten it."),
+            );
+        }
+        if text + values > self.memory_bytes {
+            let (text, values) = (
+                show_bytes((self.memory_bytes / TEXT_COST) as u64),
+                self.memory_bytes / VALUE_COST,
+            );
+            return refuse(
+                "context_length_exceeded",
+                format!(
+                    "the request is past the limit of {text} of text or {values} JSON values. Shorten the prompt."
+                ),
+            );
+        }
+        let more = text + values - held.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+        let permit = Arc::clone(&self.memory).try_acquire_many_owned(more as u32);
+        let permit = permit.map_err(|_| {
+            ApiError::busy("too many large requests are arriving at once. Try again.")
+        })?;
+        match held {
+            Some(held) => held.merge(permit),
+            None => *held = Some(permit),
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::kernels::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(2000))]
+
+        #[test]
+        fn dropping_the_padding_changes_no_meaning(text in r#"\[(1| |  |\n|,|\[|\]|"|\\|\\"|" a  b"){0,12}\]"#, cut in 0..3usize) {
+            let mut scanner = Scanner::default();
+            text.as_bytes().chunks(cut + 1).for_each(|chunk| scanner.push(chunk));
+            prop_assert_eq!(serde_json::from_slice::<Value>(&scanner.text).ok(), serde_json::from_str::<Value>(&text).ok());
+        }
+    }
+}

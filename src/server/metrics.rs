@@ -1,0 +1,116 @@
+//! `/metrics` for Prometheus, and `/status` for the page.
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+use serde_json::{Value, json};
+
+use super::{Shared, json_response};
+use crate::experts::DriveReport;
+use crate::io::system;
+
+type Labelled = Family<[(&'static str, String); 1], Counter>;
+
+#[derive(Default)]
+pub struct Counters {
+    responses: Labelled,
+    prompt_tokens: Counter,
+    cached_tokens: Counter,
+    joined: Counter,
+    failed: Counter,
+}
+
+impl Counters {
+    pub fn count_response(&self, status: StatusCode) {
+        self.responses.get_or_create(&[("status", status.as_str().into())]).inc();
+    }
+
+    pub fn count_exchange(
+        &self,
+        prompt_tokens: usize,
+        cached_tokens: usize,
+        has_joined: bool,
+        has_failed: bool,
+    ) {
+        self.prompt_tokens.inc_by(prompt_tokens as u64);
+        self.cached_tokens.inc_by(cached_tokens as u64);
+        self.joined.inc_by(has_joined.into());
+        self.failed.inc_by(has_failed.into());
+    }
+}
+
+pub async fn prometheus(State(server): Shared) -> Response {
+    let (status, ours, mut registry) =
+        (server.jobs.service.status(), &server.counters, Registry::with_prefix("millrace"));
+    registry.register("http_responses", "Responses by status", ours.responses.clone());
+    let counters = [
+        ("prompt_tokens", "Prompt tokens of requests that have ended", ours.prompt_tokens.get()),
+        ("cached_tokens", "Those of them that needed no processing", ours.cached_tokens.get()),
+        ("joined_requests", "Requests answered by an identical one's work", ours.joined.get()),
+        ("failed_requests", "Requests that ended in an error of the engine", ours.failed.get()),
+        ("generated_tokens", "Tokens generated", status.generated_tokens),
+        ("passes", "Passes through the model", status.totals.passes as u64),
+        ("rows", "Positions processed", status.totals.rows as u64),
+        ("expert_reads", "Experts read from the drives", status.totals.experts.reads),
+        ("expert_hits", "Experts found in the cache", status.totals.experts.hits),
+        (
+            "expert_bytes",
+            "Bytes of experts read, wrong guesses included",
+            status.totals.experts.bytes,
+        ),
+        ("trunk_bytes", "Bytes of trunk read because it does not fit", status.totals.trunk_bytes),
+    ];
+    counters
+        .into_iter()
+        .for_each(|(name, help, value)| registry.register(name, help, ConstCounter::new(value)));
+    let gauges = [
+        ("active_sequences", "Sequences that share the passes", status.active as i64),
+        (
+            "waiting_sequences",
+            "Sequences that wait for a pass or for memory",
+            status.waiting as i64,
+        ),
+        ("resident_bytes", "Memory that the process holds", system::memory().resident_bytes as i64),
+    ];
+    gauges
+        .into_iter()
+        .for_each(|(name, help, value)| registry.register(name, help, ConstGauge::new(value)));
+    let mut by_drive = |name, help, value: fn(&DriveReport) -> u64| {
+        let family = Labelled::default();
+        for (path, report) in &status.drives {
+            // The encoder does not escape.
+            let label = path.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+            family.get_or_create(&[("drive", label)]).inc_by(value(report));
+        }
+        registry.register(name, help, family);
+    };
+    by_drive("drive_bytes", "Bytes of experts that a drive gave", |report| report.bytes);
+    by_drive("drive_faults", "Experts that a drive failed to give", |report| report.faults);
+
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &registry)
+        .expect("a string takes any text");
+    ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+        .into_response()
+}
+
+pub async fn status(State(server): Shared) -> Response {
+    let status = server.jobs.service.status();
+    let drive = |(path, report): &(String, DriveReport)| json!({ "path": path, "bytes": report.bytes, "faults": report.faults });
+    json_response(&json!({
+        "model": server.model,
+        "made_up": server.is_made_up,
+        "effort": server.intake.effort.name(),
+        "generated_tokens": status.generated_tokens,
+        "rows": status.totals.rows,
+        "expert_reads": status.totals.experts.reads,
+        "expert_hits": status.totals.experts.hits,
+        "active": status.active,
+        "waiting": status.waiting,
+        "drives": Value::from_iter(status.drives.iter().map(drive)),
+    }))
+}

@@ -1,0 +1,112 @@
+//! What a chat prompt is made from.
+
+use serde_json::Value;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+pub enum Effort {
+    /// No thinking
+    #[value(alias = "off")]
+    None,
+    #[value(alias = "minimal")]
+    Low,
+    #[value(alias = "medium")]
+    High,
+    #[default]
+    #[value(alias = "xhigh")]
+    Max,
+}
+
+impl Effort {
+    pub fn parse(name: &str) -> Option<Self> {
+        clap::ValueEnum::from_str(name, true).ok()
+    }
+
+    pub fn name(self) -> &'static str {
+        ["none", "low", "high", "max"][self as usize]
+    }
+
+    pub fn thinks(self) -> bool {
+        self != Self::None
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Call {
+    /// Empty in a reply; whoever reports the call makes one up.
+    pub id: String,
+    pub name: String,
+    pub arguments: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Turn {
+    pub reasoning: String,
+    pub calls: Vec<Call>,
+    /// The model's own ids for the whole turn, and whether it was thinking. Its text could encode to
+    /// other ids, which would have to be processed anew.
+    pub own_ids: Option<(bool, Vec<u32>)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Role {
+    System,
+    /// A system message that declares further tools.
+    Tools(Vec<Value>),
+    User,
+    Assistant(Turn),
+    /// The result of the call with this id.
+    Tool(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Message {
+    pub role: Role,
+    pub name: String,
+    /// Each part is encoded on its own.
+    pub content: Vec<String>,
+}
+
+impl Message {
+    pub fn new(role: Role, text: impl Into<String>) -> Self {
+        Self { role, name: String::new(), content: vec![text.into()] }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum ResponseFormat {
+    #[default]
+    Text,
+    JsonObject,
+    JsonSchema(Value),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Conversation {
+    pub messages: Vec<Message>,
+    /// As the client sent them, since the model is shown all their fields.
+    pub tools: Vec<Value>,
+    pub tool_choice: ToolChoice,
+    pub one_call_only: bool,
+    pub format: ResponseFormat,
+    pub effort: Effort,
+}
+
+impl Conversation {
+    /// The `function` of every declared tool.
+    pub fn functions(&self) -> impl Iterator<Item = &Value> {
+        let later = self.messages.iter().flat_map(|message| match &message.role {
+            Role::Tools(tools) => &tools[..],
+            _ => &[],
+        });
+        self.tools.iter().chain(later).map(|tool| &tool["function"])
+    }
+}

@@ -1,0 +1,157 @@
+//! What a reply may say next: thinking ends within its budget, and the answer follows its grammar.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+
+use super::{Codec, Conversation, ResponseFormat, grammar, invalid};
+
+/// With a token limit, thinking leaves at least this share of it to the answer.
+const ANSWER_SHARE: usize = 4;
+
+pub struct Guide {
+    /// While it thinks: the tokens that it may still spend on that.
+    thinking: Option<usize>,
+    first_control: usize,
+    /// Once its first id is chosen or forced, the rest follows.
+    end_of_thinking: Vec<u32>,
+    forced: VecDeque<u32>,
+    matcher: Option<Matcher>,
+}
+
+impl Codec {
+    /// `None` if nothing constrains the reply.
+    pub fn guide(
+        &self,
+        conversation: &Conversation,
+        budget: Option<usize>,
+        max_new: Option<usize>,
+    ) -> Result<Option<Guide>> {
+        let (thinks, end_of_thinking) = (conversation.effort.thinks(), self.end_of_thinking()?);
+        let matcher = grammar::lark(conversation, self.vocabulary.markers()?).map(|lark| {
+            let parser = self.grammars()?.create_parser(TopLevelGrammar::from_lark(lark));
+            let mut matcher = Matcher::new(parser);
+            let field = if conversation.format == ResponseFormat::Text {
+                "tools"
+            } else {
+                "response_format"
+            };
+            matcher.compute_mask().map(|_| matcher).map_err(|error| {
+                let cause = first_line(&error);
+                invalid(
+                    field,
+                    format!("has a schema that cannot be enforced: {cause}.\nSimplify the schema."),
+                )
+            })
+        });
+        let matcher = matcher.transpose()?;
+        let room = max_new.map_or(usize::MAX, |most| {
+            (most - most / ANSWER_SHARE).saturating_sub(end_of_thinking.len())
+        });
+        let budget = budget.filter(|_| thinks).map(|budget| budget.min(room));
+        Ok((matcher.is_some() || budget.is_some()).then(|| Guide {
+            thinking: thinks.then_some(budget.unwrap_or(usize::MAX)),
+            first_control: self.vocabulary.ordinary().len(),
+            end_of_thinking,
+            forced: VecDeque::new(),
+            matcher,
+        }))
+    }
+
+    /// Builds what grammars need now rather than at the first, so that a memory plan counts it.
+    pub fn prepare_grammars(&self) -> Result<()> {
+        self.grammars().map(drop)
+    }
+
+    fn grammars(&self) -> Result<&ParserFactory> {
+        if let Some(factory) = self.grammars.get() {
+            return Ok(factory);
+        }
+        // To llguidance a leading 0xFF marks a control token. Valid text has no such byte.
+        const MARK: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
+        let vocabulary = &self.vocabulary;
+        let ordinary = vocabulary
+            .ordinary()
+            .iter()
+            .map(|bytes| if bytes.contains(&MARK) { Vec::new() } else { bytes.to_vec() });
+        let words = Vec::from_iter(
+            ordinary.chain(vocabulary.controls().map(|(_, name)| [&[MARK], name].concat())),
+        );
+        let trie =
+            TokTrie::from(&TokRxInfo::new(words.len() as u32, vocabulary.markers()?.end), &words);
+        let mut factory =
+            ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))?;
+        // Its long reports would hold the reply's text.
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(self.grammars.get_or_init(|| factory))
+    }
+}
+
+fn first_line(error: &anyhow::Error) -> String {
+    let text = error.to_string();
+    let line = text.lines().next().unwrap_or_default();
+    // A place in our grammar would mean nothing to whoever wrote the schema.
+    let cause = line
+        .strip_prefix("at ")
+        .and_then(|rest| rest.split_once("): "))
+        .map_or(line, |(_, cause)| cause);
+    cause.chars().take(300).collect()
+}
+
+fn gave_up(error: anyhow::Error) -> anyhow::Error {
+    anyhow!(
+        "the schema could not be enforced any further: {}.\nSimplify the schema.",
+        first_line(&error)
+    )
+}
+
+impl Guide {
+    /// One that goes its own way from here.
+    pub fn fork(&self) -> Self {
+        Self {
+            end_of_thinking: self.end_of_thinking.clone(),
+            forced: self.forced.clone(),
+            matcher: self.matcher.as_ref().map(Matcher::deep_clone),
+            ..*self
+        }
+    }
+
+    /// Sets the logits of what may not come next to minus infinity.
+    pub fn restrict(&mut self, logits: &mut [f32]) -> Result<()> {
+        let mut allow = |allowed: &dyn Fn(usize) -> bool| {
+            let others = logits.iter_mut().enumerate().filter(|(id, _)| !allowed(*id));
+            others.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
+        };
+        let close = self.end_of_thinking[0] as usize;
+        match (self.forced.front(), self.thinking, &mut self.matcher) {
+            (Some(&forced), ..) => allow(&|id| id == forced as usize),
+            (None, Some(left), _) => {
+                allow(&|id| id == close || (left > 0 && id < self.first_control))
+            }
+            (None, None, Some(matcher)) => {
+                let mask = matcher.compute_mask_or_eos().map_err(gave_up)?;
+                allow(&|id| mask.is_allowed(id as u32));
+            }
+            (None, None, None) => {}
+        }
+        Ok(())
+    }
+
+    /// Not for the stop token.
+    pub fn accept(&mut self, id: u32) -> Result<()> {
+        match (self.forced.pop_front(), &mut self.thinking, &mut self.matcher) {
+            (Some(_), ..) | (None, None, None) => {}
+            (None, Some(_), _) if id == self.end_of_thinking[0] => {
+                self.forced.extend(&self.end_of_thinking[1..]);
+                self.thinking = None;
+            }
+            (None, Some(left), _) => *left -= 1,
+            (None, None, Some(matcher)) => matcher.consume_token(id).map_err(gave_up)?,
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,158 @@
+//! Guides under logits that are pure noise. The Python tests check real replies with a validator.
+
+use serde_json::json;
+
+use super::*;
+use crate::checkpoint::fixtures::test_data;
+use crate::kernels::testing::Random;
+
+fn guide(
+    codec: &Codec,
+    request: Value,
+    budget: Option<usize>,
+    max_new: Option<usize>,
+) -> Result<Option<Guide>> {
+    codec.guide(&conversation(&request)?, budget, max_new)
+}
+
+/// With a liking for what ends things, so that most replies finish. `shuns` are never preferred.
+fn babble(codec: &Codec, guide: &Guide, seed: u64, most: usize, shuns: &[u32]) -> Vec<u32> {
+    let (mut guide, mut random, mut ids) = (guide.fork(), Random::new(seed), Vec::new());
+    let enders = [34, 44, 93, 125, codec.vocabulary.markers().unwrap().close];
+    while ids.len() < most && !ids.last().is_some_and(|&id| codec.vocabulary.is_stop(id)) {
+        let mut logits =
+            Vec::from_iter((0..codec.vocabulary.size()).map(|_| random.below(1 << 20) as f32));
+        logits[enders[random.below(enders.len())] as usize] = 2e6;
+        shuns.iter().for_each(|&id| logits[id as usize] = -1.0);
+        guide.restrict(&mut logits).unwrap();
+        let id = crate::kernels::math::highest(&logits, 1)[0];
+        assert!(logits[id as usize].is_finite());
+        if !codec.vocabulary.is_stop(id) {
+            guide.accept(id).unwrap();
+        }
+        ids.push(id);
+    }
+    ids
+}
+
+fn schemas() -> Vec<Value> {
+    serde_json::from_slice(&fs::read(test_data("schemas.json")).unwrap()).unwrap()
+}
+
+fn tool(name: &str, schema: &Value) -> Value {
+    json!({ "type": "function", "function": { "name": name, "parameters": schema } })
+}
+
+fn assert_enforced(codec: &Codec, seeds: u64) {
+    for (schema, seed) in
+        schemas().iter().flat_map(|schema| (0..seeds).map(move |seed| (schema, seed)))
+    {
+        let has_required = |text: &str| {
+            let value: Value =
+                serde_json::from_str(text).unwrap_or_else(|error| panic!("{error}: {text}"));
+            let mut required = schema["required"].as_array().into_iter().flatten();
+            assert!(required.all(|key| value.get(key.as_str().unwrap()).is_some()), "{text}");
+        };
+        let format = json!({ "response_format": { "type": "json_schema", "json_schema": { "schema": schema } } });
+        let ids =
+            babble(codec, &guide(codec, format, None, None).unwrap().unwrap(), seed, 2000, &[]);
+        assert_eq!(ids.last(), Some(&codec.vocabulary.markers().unwrap().end));
+        has_required(&parse(codec, true, &ids).1);
+
+        let named = json!({ "tools": [tool("other", &json!({})), tool("a\"b", schema)], "tool_choice": { "type": "function", "function": { "name": "a\"b" } } });
+        let ids =
+            babble(codec, &guide(codec, named, None, None).unwrap().unwrap(), seed, 2000, &[]);
+        let (_, content, calls) = parse(codec, true, &ids);
+        assert!(
+            content.is_empty() && calls.len() == 1 && calls[0].name == "a\"b",
+            "{schema}: {calls:?}"
+        );
+        has_required(&calls[0].arguments);
+    }
+}
+
+#[test]
+fn noise_becomes_json_and_named_calls() {
+    assert_enforced(&made_up_codec(10_000), 4);
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn shared_vocabulary_takes_every_grammar_and_allows_the_encoders_own_calls() {
+    let codec = real_codec();
+    assert_enforced(&codec, 1);
+    assert_own_calls_are_allowed(&codec);
+}
+
+/// A grammar that kept the model from its natural form would cost quality.
+fn assert_own_calls_are_allowed(codec: &Codec) {
+    let arguments = [
+        (1, r#"{"label": "say \"é\"", "note": "a\nb"}"#),
+        (4, r#"{"from": {"x": 3}}"#),
+        (5, r#"{"v": null}"#),
+        (11, r#"{"unit": "kg", "free": ""}"#),
+    ];
+    let schemas = schemas();
+    let tools = Value::from_iter(
+        arguments.iter().map(|(index, _)| tool(&format!("f{index}"), &schemas[*index])),
+    );
+    let calls = Value::from_iter(arguments.iter().map(|(index, arguments)| json!({ "function": { "name": format!("f{index}"), "arguments": arguments } })));
+    let render =
+        |request: Value| codec.render(&conversation(&request).unwrap(), 1 << 20).unwrap().ids;
+    let start = render(json!({})).len();
+    let turn = render(
+        json!({ "messages": [{ "role": "assistant", "reasoning_content": "So.", "tool_calls": calls }] }),
+    );
+    let mut guide = guide(codec, json!({ "tools": tools, "tool_choice": "required" }), None, None)
+        .unwrap()
+        .unwrap();
+    for (at, &id) in turn.iter().enumerate().skip(start) {
+        let mut logits = vec![0.0; codec.vocabulary.size()];
+        guide.restrict(&mut logits).unwrap();
+        assert_eq!(logits[id as usize], 0.0, "{}", decode(&codec.vocabulary, &turn[start..=at]));
+        if codec.vocabulary.is_stop(id) {
+            return;
+        }
+        guide.accept(id).unwrap();
+    }
+    panic!("the turn has no end");
+}
+
+#[test]
+fn the_encoders_own_calls_are_allowed() {
+    assert_own_calls_are_allowed(&made_up_codec(10_000));
+}
+
+#[test]
+fn thinking_ends_at_its_budget_and_leaves_a_quarter_of_the_limit() {
+    let codec = made_up_codec(512);
+    let (end, controls) = (codec.end_of_thinking().unwrap(), Vec::from_iter(256..512));
+    for (budget, max_new, thought) in
+        [(0, None, 0), (30, None, 30), (30, Some(400), 30), (1000, Some(100), 75 - end.len())]
+    {
+        let guide = guide(&codec, json!({}), Some(budget), max_new).unwrap().unwrap();
+        let ids = babble(&codec, &guide, 1, 100, &controls);
+        assert_eq!(ids[thought..][..end.len()], end, "{budget}");
+        assert!(!parse(&codec, true, &ids).1.is_empty());
+    }
+    assert!(guide(&codec, json!({ "reasoning_effort": "none" }), Some(5), None).unwrap().is_none());
+}
+
+#[test]
+fn a_schema_that_cannot_be_enforced_is_refused_and_never_ignored() {
+    let codec = made_up_codec(512);
+    let schemas = [
+        json!({ "type": "array", "uniqueItems": true }),
+        json!({ "$ref": "#/$defs/absent" }),
+        json!({ "$ref": "https://example.invalid/schema.json" }),
+        json!({ "type": "integer", "minimum": 5, "maximum": 1 }),
+        json!({ "type": "string", "pattern": "(" }),
+        json!({ "$ref": "#" }),
+        json!({ "type": "wide" }),
+    ];
+    for schema in schemas {
+        let format = json!({ "reasoning_effort": "none", "response_format": { "type": "json_schema", "json_schema": { "schema": schema } } });
+        let error = guide(&codec, format, None, None).err().unwrap_or_else(|| panic!("{schema}"));
+        assert_eq!(error.downcast::<Invalid>().unwrap().field, "response_format");
+    }
+}
