@@ -41,17 +41,20 @@ const FORK: [f64; 4] = [13.6, 7.1, 7.1, 5.7];
 const CACHE: usize = 2852;
 const COMPUTE_S: f64 = 1.5e-3;
 const STALL_S: f64 = 50e-3;
-/// Decoded before the timed tokens: with no reads, then with unpaced ones, then paced.
-const WARM_UP: [usize; 3] = [120, 20, 1];
-const TOKENS: usize = 16;
-const PROMPT: usize = 512;
+/// Positions that the cache learns from, with no reads, before decoding.
+const HISTORY: usize = 120;
+/// Decode steps: unpaced to fill the cache, and then timed. Fewer for many sequences at once.
+const STEPS: [[usize; 2]; 2] = [[20, 16], [2, 4]];
+const LONGEST_PROMPT: usize = 512;
+const MOST_SEQUENCES: usize = 16;
 /// The rows of a wide pass from which the engine guesses.
 const GUESSING_ROWS: usize = 128;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Twist {
     None,
-    Prompt,
+    /// Prompts of this length from a cold cache, instead of decoding.
+    Prompt(usize),
     NoLookAhead,
     /// The fastest drive halves its rate as the timed tokens begin.
     Halves,
@@ -64,19 +67,20 @@ struct Case {
     rates: &'static [f64],
     /// Of the experts, on each added drive.
     share: f64,
+    sequences: usize,
     twist: Twist,
 }
 
 const fn mirrors(name: &'static str, rates: &'static [f64], twist: Twist) -> Case {
-    Case { name, rates, share: 1.0, twist }
+    Case { name, rates, share: 1.0, sequences: 1, twist }
 }
 
-const CASES: [Case; 12] = [
+const CASES: [Case; 15] = [
     mirrors("four drives", &FORK, Twist::None),
     mirrors("three drives", FORK.split_at(3).0, Twist::None),
     mirrors("two drives", FORK.split_at(2).0, Twist::None),
     mirrors("one drive", FORK.split_at(1).0, Twist::None),
-    Case { name: "placed, 60 % on each added drive", rates: &FORK, share: 0.6, twist: Twist::None },
+    Case { share: 0.6, ..mirrors("placed, 60 % on each added drive", &FORK, Twist::None) },
     // Equal stripes at their best: every drive at the slowest one's rate, with no seams.
     mirrors("RAID-0", &[4.0 * FORK[3]], Twist::None),
     mirrors("the fastest halves its rate", &FORK, Twist::Halves),
@@ -84,7 +88,13 @@ const CASES: [Case; 12] = [
     mirrors("with a fifth, 20 times slower", &[13.6, 7.1, 7.1, 5.7, 5.7 / 20.0], Twist::None),
     mirrors("no look-ahead", &FORK, Twist::NoLookAhead),
     mirrors("four drives again", &FORK, Twist::None),
-    mirrors("512-token prompt, cold", &FORK, Twist::Prompt),
+    mirrors("512-token prompt, cold", &FORK, Twist::Prompt(LONGEST_PROMPT)),
+    mirrors("one prompt of 64 tokens", &FORK, Twist::Prompt(64)),
+    Case {
+        sequences: MOST_SEQUENCES,
+        ..mirrors("16 prompts of 64 tokens", &FORK, Twist::Prompt(64))
+    },
+    Case { sequences: MOST_SEQUENCES, ..mirrors("16 sequences decoding", &FORK, Twist::None) },
 ];
 
 fn scaled(gigabytes_per_second: f64) -> f64 {
@@ -103,46 +113,56 @@ fn stalling_reader(drives: &Drives) -> Box<dyn Reader> {
 
 struct Replay<'a> {
     experts: Experts,
-    routes: &'a [Vec<Route>],
+    /// `[sequence][layer][position]`
+    routes: &'a [Vec<Vec<Route>>],
     looks_ahead: bool,
 }
 
+/// A pass's rows in one layer, each with whether it ends its sequence.
+fn rows<'a>(
+    routes: &'a [Vec<Vec<Route>>],
+    layer: usize,
+    positions: &'a Range<usize>,
+) -> impl Iterator<Item = (&'a Route, bool)> {
+    routes.iter().flat_map(move |sequence| {
+        positions.clone().map(move |at| (&sequence[layer][at], at + 1 == positions.end))
+    })
+}
+
 impl Replay<'_> {
-    fn demand(&self, layer: usize, rows: &Range<usize>) -> Demand {
+    fn demand(&self, layer: usize, positions: &Range<usize>) -> Demand {
         let mut demand = Demand::new(self.experts.drives().config.num_experts);
-        rows.clone().for_each(|row| {
-            demand.add_row(self.routes[layer][row].chosen.iter().copied(), row + 1 == rows.end)
-        });
+        rows(self.routes, layer, positions)
+            .for_each(|(route, is_last)| demand.add_row(route.chosen.iter().copied(), is_last));
         demand
     }
 
     /// Each layer computes first, then routes, then waits for its experts.
-    fn pass(&mut self, rows: Range<usize>, compute: Duration) {
+    fn pass(&mut self, positions: Range<usize>, compute: Duration) {
+        let guessing = GUESSING_ROWS.min(self.routes.len() * positions.len());
         for layer in self.experts.drives().config.expert_layers() {
             std::thread::sleep(compute);
-            let guessing = rows.start..rows.end.min(rows.start + GUESSING_ROWS);
             let guess = || {
-                self.routes[layer + 1][guessing.clone()]
-                    .iter()
-                    .map(|route| route.guessed.clone())
+                rows(self.routes, layer + 1, &positions)
+                    .take(guessing)
+                    .map(|(route, _)| route.guessed.clone())
                     .collect()
             };
-            let demand = self.demand(layer, &rows);
+            let demand = self.demand(layer, &positions);
             let mut delivery = self.experts.deliver(layer, &demand);
             if self.looks_ahead {
-                delivery.look_ahead(guessing.len(), guess);
+                delivery.look_ahead(guessing, guess);
             }
             while delivery.next_batch().unwrap().is_some() {}
         }
     }
 
     /// Lets the cache learn what is used, with no buffers and so no reads.
-    fn remember(&mut self, rows: Range<usize>) {
+    fn remember(&mut self, positions: Range<usize>) {
         self.experts.resize(Room { slots: 0, ring: 0 });
-        for (row, layer) in
-            rows.flat_map(|row| (1..self.routes.len()).map(move |layer| (row, layer)))
-        {
-            let demand = self.demand(layer, &(row..row + 1));
+        let layers = self.experts.drives().config.expert_layers();
+        for (at, layer) in positions.flat_map(|at| layers.clone().map(move |layer| (at, layer))) {
+            let demand = self.demand(layer, &(at..at + 1));
             self.experts.deliver(layer, &demand);
         }
     }
@@ -150,13 +170,14 @@ impl Replay<'_> {
 
 struct Outcome {
     seconds: f64,
+    rows: usize,
     counts: Counts,
     /// During the timed part.
     drives: Vec<DriveReport>,
     summed_rate: f64,
 }
 
-fn run(case: &Case, rig: &Rig, routes: &[Vec<Route>], uses: &[f64]) -> Outcome {
+fn run(case: &Case, rig: &Rig, routes: &[Vec<Vec<Route>>], uses: &[f64]) -> Outcome {
     let drives =
         rig.drives(&Vec::from_iter(case.rates.iter().copied().map(scaled)), case.share, uses);
     let reader = |drive: usize| match case.twist {
@@ -165,27 +186,33 @@ fn run(case: &Case, rig: &Rig, routes: &[Vec<Route>], uses: &[f64]) -> Outcome {
     };
     let experts =
         Experts::with_readers(Arc::clone(&drives), (0..case.rates.len()).map(reader).collect());
-    let mut replay = Replay { experts, routes, looks_ahead: case.twist != Twist::NoLookAhead };
+    let mut replay = Replay {
+        experts,
+        routes: &routes[..case.sequences],
+        looks_ahead: case.twist != Twist::NoLookAhead,
+    };
     let set_rates = |rates: &[f64], factor: f64| {
         drives.list.iter().zip(rates).for_each(|(drive, &rate)| {
             drive.pace.as_ref().unwrap().set_rate(factor * scaled(rate))
         });
     };
-    let (ring, compute) =
-        (Experts::least_ring(&rig.config), Duration::from_secs_f64(COMPUTE_S * SLOWDOWN));
-    let (mut rates, mut passes) = (case.rates.to_vec(), vec![0..PROMPT; 1]);
-    if case.twist == Twist::Prompt {
-        replay.experts.resize(Room::for_pass(&rig.config, CACHE, PROMPT));
+    let (mut rates, compute) = (case.rates.to_vec(), Duration::from_secs_f64(COMPUTE_S * SLOWDOWN));
+    let passes: Vec<Range<usize>> = if let Twist::Prompt(length) = case.twist {
+        replay.experts.resize(Room::for_pass(&rig.config, CACHE, case.sequences * length));
+        std::iter::once(0..length).collect()
     } else {
-        let [unread, unpaced, paced] = [1, 2, 3].map(|stages| WARM_UP[..stages].iter().sum());
-        replay.remember(0..unread);
-        replay.experts.resize(Room { slots: CACHE, ring });
+        let [unpaced, timed] = STEPS[usize::from(case.sequences > 1)];
+        let mut steps = (HISTORY..).map(|at| at..at + 1);
+        replay.remember(0..HISTORY);
+        replay.experts.resize(Room::for_pass(&rig.config, CACHE, case.sequences));
         set_rates(&rates, 100.0);
-        (unread..unpaced).for_each(|row| replay.pass(row..row + 1, Duration::ZERO));
+        steps.by_ref().take(unpaced).for_each(|step| replay.pass(step, Duration::ZERO));
+        // One more, in which the scheduler finds the real rates again.
         set_rates(&rates, 1.0);
-        (unpaced..paced).for_each(|row| replay.pass(row..row + 1, compute));
-        passes = (paced..paced + TOKENS).map(|row| row..row + 1).collect();
-    }
+        steps.by_ref().take(1).for_each(|step| replay.pass(step, compute));
+        steps.take(timed).collect()
+    };
+    let rows = case.sequences * passes.iter().map(Range::len).sum::<usize>();
     if case.twist == Twist::Halves {
         rates[0] /= 2.0;
         set_rates(&rates, 1.0);
@@ -194,6 +221,7 @@ fn run(case: &Case, rig: &Rig, routes: &[Vec<Route>], uses: &[f64]) -> Outcome {
         (replay.experts.counts(), replay.experts.drive_reports(), Instant::now());
     passes.into_iter().for_each(|rows| replay.pass(rows, compute));
     Outcome {
+        rows,
         seconds: started.elapsed().as_secs_f64() / SLOWDOWN,
         counts: replay.experts.counts() - counts,
         drives: replay
@@ -208,14 +236,14 @@ fn run(case: &Case, rig: &Rig, routes: &[Vec<Route>], uses: &[f64]) -> Outcome {
 }
 
 fn print(case: &Case, outcome: &Outcome, expert_bytes: f64) {
-    let Outcome { seconds, counts, .. } = outcome;
+    let Outcome { seconds, rows, counts, .. } = outcome;
     let (read, useful) =
         (counts.bytes as f64 * SHRINK / 1e9, counts.reads as f64 * expert_bytes / 1e9);
     let (pace, bytes) = match case.twist {
-        Twist::Prompt => (format!("{seconds:.1} s"), format!("{:.3} TB", read / 1e3)),
+        Twist::Prompt(_) => (format!("{seconds:.1} s"), format!("{:.3} TB", read / 1e3)),
         _ => (
-            format!("{:.2} tok/s", TOKENS as f64 / seconds),
-            format!("{:.1} GB", read / TOKENS as f64),
+            format!("{:.2} tok/s", *rows as f64 / seconds),
+            format!("{:.1} GB", read / *rows as f64),
         ),
     };
     let drive = |report: &DriveReport| {
@@ -237,7 +265,11 @@ fn main() {
     let words: Vec<String> =
         std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let rig = Rig::new();
-    let routes = routes::sequence(&rig.config, 0, PROMPT);
+    let length = |index| if index == 0 { LONGEST_PROMPT } else { HISTORY + 8 };
+    let routes = Vec::from_iter(
+        (0..MOST_SEQUENCES)
+            .map(|index| routes::sequence(&rig.config, 100 * index as u64, length(index))),
+    );
     // Placement learns from other sequences than the one that is timed.
     let mut uses = vec![0.0; rig.config.expert_count()];
     for other in (1..=16).map(|seed| routes::sequence(&rig.config, seed, 32)) {
@@ -245,7 +277,7 @@ fn main() {
             routes.iter().flat_map(|route| &route.chosen).for_each(|&expert| uses[expert] += 1.0);
         }
     }
-    println!("Look-ahead recall: {:.1} %\n", 100.0 * routes::recall(&routes));
+    println!("Look-ahead recall: {:.1} %\n", 100.0 * routes::recall(&routes[0]));
     println!(
         "| Case | Speed | Read | Hits | Useful, of the summed rate | Rescues | Each drive: share, median/p99 ms |"
     );

@@ -197,7 +197,10 @@ mod tests {
     #[test]
     fn what_a_seed_draws_never_changes() {
         let sampling = Sampling { temperature: 1.0, seed: 42, ..Sampling::default() };
-        assert_eq!([0, 1, 2, 3].map(|position| sampling.choose(&[0.0; 1000], 1, position)), [577, 339, 953, 581]);
+        assert_eq!(
+            [0, 1, 2, 3].map(|position| sampling.choose(&[0.0; 1000], 1, position)),
+            [577, 339, 953, 581]
+        );
     }
 
     #[test]

@@ -27,5 +27,3 @@ def start(tmp_path):
     yield start_one
     for running in started:
         running.stop()
-
-

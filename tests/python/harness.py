@@ -53,7 +53,9 @@ class Server:
         """Returns the connection, for `getresponse`."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         payload = json.dumps(body).encode() if isinstance(body, dict | list) else body
-        connection.request(method or ("GET" if body is None else "POST"), path, payload, headers or {})
+        connection.request(
+            method or ("GET" if body is None else "POST"), path, payload, headers or {}
+        )
         return connection
 
     def call(self, path, body=None, headers=None):

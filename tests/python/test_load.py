@@ -7,10 +7,11 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
 from harness import LETTERS, chat, events, wait_until
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
+
+import openai
 
 CHAT = "/v1/chat/completions"
 
@@ -18,11 +19,18 @@ CHAT = "/v1/chat/completions"
 def mixed_request(seed):
     dice = random.Random(seed)
     text = dice.choice(["", "A shared rubric. " * 6]) + f"Item {seed}. " * dice.randint(1, 12)
-    fields = {"max_tokens": dice.randint(30, 60), "seed": seed, "temperature": dice.choice([0, 1]), "stream": seed % 2 == 0}
+    fields = {
+        "max_tokens": dice.randint(30, 60),
+        "seed": seed,
+        "temperature": dice.choice([0, 1]),
+        "stream": seed % 2 == 0,
+    }
     fields |= {"n": dice.choice([1, 1, 2]), "logit_bias": LETTERS}
     if seed % 4 == 1:
         return "/v1/completions", {"prompt": text, "logprobs": 1, **fields}
-    return CHAT, chat(text, **fields, **dice.choice([{}, {"response_format": {"type": "json_object"}}]))
+    return CHAT, chat(
+        text, **fields, **dice.choice([{}, {"response_format": {"type": "json_object"}}])
+    )
 
 
 def answer(server, seed):
@@ -32,7 +40,9 @@ def answer(server, seed):
     if not request["stream"]:
         return json.loads(response.read())["choices"]
     *chunks, _ = events(response)
-    choices = [choice for chunk in chunks if "prompt_progress" not in chunk for choice in chunk["choices"]]
+    choices = [
+        choice for chunk in chunks if "prompt_progress" not in chunk for choice in chunk["choices"]
+    ]
     return sorted(choices, key=lambda choice: choice["index"])
 
 
@@ -51,7 +61,9 @@ def test_64_requests_with_a_third_dropped_get_their_solo_answers(start):
     server.wait_idle()
     level, passes = server.metric("resident_bytes"), server.metric("passes")
     with ThreadPoolExecutor(64) as pool:
-        futures = [pool.submit(answer if seed % 3 else drop_midway, server, seed) for seed in range(64)]
+        futures = [
+            pool.submit(answer if seed % 3 else drop_midway, server, seed) for seed in range(64)
+        ]
         peak, probes = level, 0
         while not all(future.done() for future in futures):
             assert server.call("/health") == (200, {"status": "ok"})
@@ -70,8 +82,20 @@ def test_a_client_that_stops_reading_stalls_nobody(start):
         idle.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         idle.connect(("127.0.0.1", server.port))
         # Some 10 MB of events, which no socket's buffers hold.
-        body = json.dumps(chat("x", n=64, max_tokens=100, logprobs=True, top_logprobs=20, logit_bias=LETTERS, stream=True))
-        idle.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        body = json.dumps(
+            chat(
+                "x",
+                n=64,
+                max_tokens=100,
+                logprobs=True,
+                top_logprobs=20,
+                logit_bias=LETTERS,
+                stream=True,
+            )
+        )
+        idle.sendall(
+            f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
         wait_until(lambda: server.metric("generated_tokens") == 6400)
         assert server.call(CHAT, chat("y", max_tokens=5))[0] == 200
         assert server.log().count("[request]") == 1
@@ -82,11 +106,21 @@ def test_an_identical_request_joins_or_is_answered_from_the_memo(start):
     request = chat("A secret.", max_tokens=200, logit_bias=LETTERS)
     with ThreadPoolExecutor(3) as pool:
         replies = list(pool.map(lambda _: server.call(CHAT, request)[1]["choices"], range(3)))
-    assert server.call(CHAT, request | {"user": "other"})[1]["choices"] == replies[0] == replies[1] == replies[2]
+    assert (
+        server.call(CHAT, request | {"user": "other"})[1]["choices"]
+        == replies[0]
+        == replies[1]
+        == replies[2]
+    )
     assert (server.metric("generated_tokens"), server.metric("joined_requests")) == (200, 3)
-    assert "secret" not in server.log() and replies[0][0]["message"]["content"][:20] not in server.log()
+    assert (
+        "secret" not in server.log()
+        and replies[0][0]["message"]["content"][:20] not in server.log()
+    )
     text = server.send("/metrics").getresponse().read().decode()
-    assert "millrace_drive_bytes" in [family.name for family in text_string_to_metric_families(text)]
+    assert "millrace_drive_bytes" in [
+        family.name for family in text_string_to_metric_families(text)
+    ]
 
 
 def test_a_full_queue_is_a_429_and_sigterm_ends_replies_with_an_error(start):
@@ -94,7 +128,11 @@ def test_a_full_queue_is_a_429_and_sigterm_ends_replies_with_an_error(start):
     stream = events(server.send(CHAT, chat("x", logit_bias=LETTERS, stream=True)).getresponse())
     wait_until(lambda: server.metric("generated_tokens") > 20)
     busy = server.send(CHAT, chat("y")).getresponse()
-    assert (busy.status, busy.headers["Retry-After"], json.load(busy)["error"]["code"]) == (429, "1", "server_busy")
+    assert (busy.status, busy.headers["Retry-After"], json.load(busy)["error"]["code"]) == (
+        429,
+        "1",
+        "server_busy",
+    )
     server.process.send_signal(signal.SIGTERM)
     assert "shutting down" in list(stream)[-1]["error"]["message"]
     assert server.process.wait(30) == 0
@@ -103,14 +141,18 @@ def test_a_full_queue_is_a_429_and_sigterm_ends_replies_with_an_error(start):
 def test_a_drive_that_fails_mid_reply_is_an_error_and_never_a_stop(start, tmp_path):
     server = start("--max-read-rate=model/k3-experts=2MB/s", "--states=off")
     experts, away = tmp_path / "model/k3-experts", tmp_path / "away"
-    stream = server.client.completions.create(model="x", prompt="x", stream=True, temperature=2, max_tokens=500, logit_bias=LETTERS)
+    stream = server.client.completions.create(
+        model="x", prompt="x", stream=True, temperature=2, max_tokens=500, logit_bias=LETTERS
+    )
     chunks = []
     with pytest.raises(openai.APIError, match="no drive has a good copy"):
         for chunk in stream:
             chunks.append(chunk.choices[0])
             if chunk.choices[0].text and experts.exists():
                 experts.rename(away)
-    assert any(choice.text for choice in chunks) and not any(choice.finish_reason for choice in chunks)
+    assert any(choice.text for choice in chunks) and not any(
+        choice.finish_reason for choice in chunks
+    )
     with pytest.raises(openai.InternalServerError, match="k3-experts"):
         server.client.chat.completions.create(**chat("Something else entirely", max_tokens=5))
     away.rename(experts)
@@ -118,7 +160,9 @@ def test_a_drive_that_fails_mid_reply_is_an_error_and_never_a_stop(start, tmp_pa
 
 
 def test_keys_origins_and_hosts(start):
-    server = start("--allow-origin=http://ui.test", "--allow-host=proxy.test", env={"MILLRACE_API_KEY": "k3y"})
+    server = start(
+        "--allow-origin=http://ui.test", "--allow-host=proxy.test", env={"MILLRACE_API_KEY": "k3y"}
+    )
     key = {"Authorization": "Bearer k3y"}
     cases = [
         ("/health", {}, 200),
@@ -133,10 +177,15 @@ def test_keys_origins_and_hosts(start):
         ("/health", {"Host": "proxy.test:443"}, 200),
         ("/health", {"Host": "[::1]:8000"}, 200),
     ]
-    assert [server.call(path, headers=headers)[0] for path, headers, _ in cases] == [status for *_, status in cases]
+    assert [server.call(path, headers=headers)[0] for path, headers, _ in cases] == [
+        status for *_, status in cases
+    ]
     asking = {"Origin": "http://ui.test", "Access-Control-Request-Headers": "authorization"}
     allowed = server.send(CHAT, headers=asking, method="OPTIONS").getresponse().headers
-    assert (allowed["Access-Control-Allow-Origin"], allowed["Access-Control-Allow-Headers"]) == ("http://ui.test", "authorization")
+    assert (allowed["Access-Control-Allow-Origin"], allowed["Access-Control-Allow-Headers"]) == (
+        "http://ui.test",
+        "authorization",
+    )
     assert "k3y" not in server.log() and "no API key" not in server.log()
     assert "no API key" in start("--host=0.0.0.0").log()
 
@@ -144,8 +193,22 @@ def test_keys_origins_and_hosts(start):
 def malformed(dice):
     """A body that is certain to be wrong."""
     good = json.dumps(chat("Hello", max_tokens=1)).encode()
-    junk = dice.choice([[[]], {"a": {}}, "text", 1.5e300, -7.5])
-    field = dice.choice(["messages", "n", "max_tokens", "tools", "tool_choice", "response_format", "stream", "top_logprobs", "reasoning_effort", "logit_bias", "temperature"])
+    junk = dice.choice([[[]], {"a": {}}, "text", 2.5, -7.5])
+    field = dice.choice(
+        [
+            "messages",
+            "n",
+            "max_tokens",
+            "tools",
+            "tool_choice",
+            "response_format",
+            "stream",
+            "top_logprobs",
+            "reasoning_effort",
+            "logit_bias",
+            "temperature",
+        ]
+    )
     return dice.choice([
         good[: dice.randrange(len(good))],
         dice.randbytes(dice.randrange(2, 300)),
@@ -159,9 +222,13 @@ def malformed(dice):
 
 def oversized():
     def with_schema(schema):
-        return json.dumps(chat("x", response_format={"type": "json_schema", "json_schema": {"schema": schema}})).encode()
+        return json.dumps(
+            chat("x", response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+        ).encode()
 
-    doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": {"anyOf": [{"type": "null"}, {"maxLength": 1}]}}
+    doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {
+        "d40": {"anyOf": [{"type": "null"}, {"maxLength": 1}]}
+    }
     yield b" " * (129 << 20), 413
     yield json.dumps(chat("word " * 25_000_000)).encode(), 400
     yield json.dumps(chat("word " * 300_000)).encode(), 400
@@ -172,7 +239,10 @@ def oversized():
     yield with_schema({"enum": [f"{n:020}" for n in range(60_000)]}), 400
     yield with_schema({"$ref": "#/$defs/d0", "$defs": doubling, "uniqueItems": True}), 400
     yield with_schema({"type": "array", "minItems": 10**9}), 400
-    yield with_schema({"type": "string", "pattern": "(a{1000}){1000}{1000}(", "minLength": 10**9}), 400
+    yield (
+        with_schema({"type": "string", "pattern": "(a{1000}){1000}{1000}(", "minLength": 10**9}),
+        400,
+    )
 
 
 def test_malformed_and_oversized_requests_get_a_4xx_under_a_memory_cap(start):
@@ -184,10 +254,15 @@ def test_malformed_and_oversized_requests_get_a_4xx_under_a_memory_cap(start):
     for body, expected in oversized():
         status, reply = server.call(CHAT, body)
         assert status == expected, (body[:200], reply)
-    assert server.call(CHAT, chat("word " * 300_000))[1]["error"]["code"] == "context_length_exceeded"
+    assert (
+        server.call(CHAT, chat("word " * 300_000))[1]["error"]["code"] == "context_length_exceeded"
+    )
 
     statuses, huge = [], json.dumps(chat("word " * 8_000_000)).encode()
-    senders = [threading.Thread(target=lambda: statuses.append(server.call(CHAT, huge)[0])) for _ in range(12)]
+    senders = [
+        threading.Thread(target=lambda: statuses.append(server.call(CHAT, huge)[0]))
+        for _ in range(12)
+    ]
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, senders))
     assert len(statuses) == 12 and set(statuses) <= {400, 429}

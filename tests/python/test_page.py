@@ -25,7 +25,10 @@ def page():
 def steer(page, **fields):
     """Adds fields to the page's requests, since made-up weights say nothing by themselves."""
     page.unroute_all()
-    page.route("**/completions", lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | fields)))
+    page.route(
+        "**/completions",
+        lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | fields)),
+    )
 
 
 def ask(page, text):
@@ -53,7 +56,9 @@ def test_markup_stays_text_and_stop_stops(start, page):
     ask(page, f"Repeat {MARKUP}")
     expect(page.get_by_text("Reading the prompt")).to_be_visible(timeout=30_000)
     picture(page, "prompt")
-    expect(page.locator(".assistant small")).to_contain_text("tokens after a prompt", timeout=60_000)
+    expect(page.locator(".assistant small")).to_contain_text(
+        "tokens after a prompt", timeout=60_000
+    )
     assert json.loads(page.locator(".assistant .content").text_content()) == MARKUP
     assert page.locator(".user .content").text_content() == f"Repeat {MARKUP}"
     expect(page.locator(".assistant details .text")).to_be_hidden()

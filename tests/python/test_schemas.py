@@ -4,7 +4,7 @@ import json
 
 import jsonschema
 import pytest
-from harness import CLOSE, ROOT, chat
+from harness import CLOSE, ROOT, Server, chat, millrace
 
 SCHEMAS = json.loads((ROOT / "tests/data/schemas.json").read_text())
 SEEDS = 200
@@ -12,13 +12,37 @@ SEEDS = 200
 ENDERS = {str(byte): 4 for byte in (*b'",]}', CLOSE)} | {str(byte): -4 for byte in b" \t\r\n"}
 
 
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """A model so small that half a million tokens take little time."""
+    directory = tmp_path_factory.mktemp("small")
+    config = json.loads((ROOT / "src/checkpoint/synth/presets/tiny.config.json").read_text())
+    text = config["text_config"]
+    text |= {
+        "num_hidden_layers": 2,
+        "hidden_size": 64,
+        "num_experts": 4,
+        "num_experts_per_token": 2,
+    }
+    text["linear_attn_config"] |= {"kda_layers": [1, 2], "full_attn_layers": [], "num_heads": 1}
+    (directory / "config.json").write_text(json.dumps(config))
+    millrace("synth", "--config=config.json", "model", cwd=directory)
+    running = Server(directory, "--states=off")
+    yield running
+    running.stop()
+
+
 def replies(server, **fields):
     """Each choice has its own draws, so a seed with a hundred choices stands for a hundred seeds."""
     for seed in range(SEEDS // 100):
-        request = chat("Go", n=100, seed=seed, temperature=1, max_tokens=400, logit_bias=ENDERS, **fields)
+        request = chat(
+            "Go", n=100, seed=seed, temperature=1, max_tokens=400, logit_bias=ENDERS, **fields
+        )
         status, reply = server.call("/v1/chat/completions", request)
         assert status == 200, reply
-        yield from (choice["message"] for choice in reply["choices"] if choice["finish_reason"] != "length")
+        yield from (
+            choice["message"] for choice in reply["choices"] if choice["finish_reason"] != "length"
+        )
 
 
 def assert_valid(texts, schema):
@@ -31,11 +55,15 @@ def assert_valid(texts, schema):
 @pytest.mark.parametrize("schema", SCHEMAS)
 def test_every_reply_that_finishes_is_valid(server, schema):
     response_format = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
-    assert_valid([message["content"] for message in replies(server, response_format=response_format)], schema)
+    assert_valid(
+        [message["content"] for message in replies(server, response_format=response_format)], schema
+    )
 
 
 @pytest.mark.parametrize("schema", SCHEMAS)
 def test_every_call_that_finishes_has_valid_arguments(server, schema):
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
     messages = replies(server, tools=tools, tool_choice="required", parallel_tool_calls=False)
-    assert_valid([message["tool_calls"][0]["function"]["arguments"] for message in messages], schema)
+    assert_valid(
+        [message["tool_calls"][0]["function"]["arguments"] for message in messages], schema
+    )

@@ -247,5 +247,8 @@ fn version_1_of_the_state_format_never_changes() {
         [path.file_name().unwrap().as_encoded_bytes(), &fs::read(path).unwrap()].concat()
     };
     let all = Vec::from_iter(state_files(bench.model.path()).iter().flat_map(file));
-    assert_eq!(hex(&Sha256::digest(all)), "a23871c34fe07a61725b40bd9fe0de1f71e23086a2b52078b66b44ec7addc067");
+    assert_eq!(
+        hex(&Sha256::digest(all)),
+        "a23871c34fe07a61725b40bd9fe0de1f71e23086a2b52078b66b44ec7addc067"
+    );
 }
