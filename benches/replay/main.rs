@@ -149,7 +149,7 @@ impl Replay<'_> {
                     .collect()
             };
             let demand = self.demand(layer, &positions);
-            let mut delivery = self.experts.deliver(layer, &demand);
+            let mut delivery = self.experts.deliver(layer, &demand).unwrap();
             if self.looks_ahead {
                 delivery.look_ahead(guessing, guess);
             }
@@ -163,7 +163,7 @@ impl Replay<'_> {
         let layers = self.experts.drives().config.expert_layers();
         for (at, layer) in positions.flat_map(|at| layers.clone().map(move |layer| (at, layer))) {
             let demand = self.demand(layer, &(at..at + 1));
-            self.experts.deliver(layer, &demand);
+            self.experts.deliver(layer, &demand).unwrap();
         }
     }
 }

@@ -51,8 +51,12 @@ impl Rig {
         let root = self.directory.path().join("model");
         let checkpoint = Checkpoint::open(&root, &[]).unwrap();
         let pieces = Pieces::of_about(&self.config, (1 << 20) / SHRINK as usize);
-        Install::with_pieces(checkpoint, pieces, &Locations { root, drives, paces, home: None })
-            .unwrap()
+        Install::with_pieces(
+            checkpoint,
+            pieces,
+            &Locations { root, drives, paces, ..Locations::default() },
+        )
+        .unwrap()
     }
 
     fn record_checksums(&self) {

@@ -1,7 +1,16 @@
 //! What speed to expect. These are models, and are labelled so wherever they are shown.
 
-use crate::checkpoint::{Config, Pieces};
-use crate::engine::PlanSummary;
+use anyhow::Result;
+
+use super::measure::speeds;
+use crate::checkpoint::{Config, Pieces, tensors};
+use crate::engine::{Options, PlanSummary};
+
+pub const PROMPT_TOKENS: usize = 512;
+/// The share of the shorter of reading and computing that the longer does not hide.
+const UNHIDDEN: f64 = 0.3;
+/// Experts meet few rows at a time, and so run at about this share of the trunk's rate.
+const EXPERT_EFFICIENCY: f64 = 0.6;
 
 /// The share of all experts that are cached, and the share of choices that then hit, on routes
 /// fitted to K3's published ones.
@@ -40,6 +49,53 @@ pub fn reading_seconds(
     let experts = misses * (chosen * Pieces::new(config).expert_bytes()) as f64;
     let trunk = plan.streamed_bytes as f64;
     (trunk / own_rate).max((trunk + experts) / combined_rate)
+}
+
+pub struct Forecast {
+    pub tokens_per_second: f64,
+    /// After a prompt of [`PROMPT_TOKENS`], with the model loaded and the cache cold.
+    pub first_token_s: f64,
+    pub streamed_bytes: usize,
+}
+
+impl Forecast {
+    /// Measures the CPU and the memory; the drives' rates are given.
+    pub fn new(
+        config: &Config,
+        options: &Options,
+        drives: usize,
+        own_rate: f64,
+        combined_rate: f64,
+    ) -> Result<Self> {
+        let (plan, speeds) = (options.forecast(config, drives)?, speeds(options)?);
+        let (layers, expert_bytes) =
+            (config.expert_layers().len() as f64, Pieces::new(config).expert_bytes() as f64);
+        let (chosen, experts) = (config.num_experts_per_token as f64, config.num_experts as f64);
+        // Reading and computing overlap, but neither wholly hides the other.
+        let together = |a: f64, b: f64| a.max(b) + UNHIDDEN * a.min(b);
+
+        let sweep =
+            (plan.trunk_bytes as f64 + layers * chosen * expert_bytes) / speeds.bytes_per_second;
+        let step = together(sweep, reading_seconds(config, &plan, own_rate, combined_rate));
+
+        let matrices =
+            (0..config.num_hidden_layers).flat_map(|layer| tensors::layer(config, layer));
+        let trunk: f64 = matrices.map(|tensor| tensor.elements() as f64).sum();
+        let routed = layers
+            * chosen
+            * (3 * config.routed_expert_hidden_size * config.moe_intermediate_size) as f64;
+        let computing = PROMPT_TOKENS as f64 * (trunk + routed / EXPERT_EFFICIENCY)
+            / speeds.multiply_adds_per_second;
+        // Neighbouring rows choose alike: on K3 they reach as many experts as a fifth as many strangers.
+        let reached = experts * (1.0 - (1.0 - chosen / experts).powf(PROMPT_TOKENS as f64 / 5.5));
+        let reading =
+            layers * reached * expert_bytes / combined_rate + plan.streamed_bytes as f64 / own_rate;
+        Ok(Self {
+            tokens_per_second: 1.0 / step,
+            first_token_s: together(computing, reading),
+            streamed_bytes: plan.streamed_bytes,
+        })
+    }
 }
 
 #[cfg(test)]

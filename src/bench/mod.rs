@@ -1,3 +1,4 @@
 //! Measurements and forecasts.
 
 pub mod forecast;
+mod measure;

@@ -25,7 +25,7 @@ pub fn parse_expert_file_name(name: &str) -> Option<ExpertId> {
 
 /// A file's size tells all that the inventory would, and that takes 108 MB.
 pub fn open_trunk(root: &Path, config: &Config) -> Result<TrunkTable> {
-    const REMEDY: &str = "Copy or download the trunk's files again";
+    const REMEDY: &str = "Run `millrace setup`, which fetches only those";
     let directory = root.join(RESIDENT);
     let entries = fs::read_dir(&directory)
         .map_err(|error| anyhow!("cannot list {}: {error}.\n{REMEDY}.", directory.display()))?;

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, anyhow};
 
@@ -15,8 +16,8 @@ use crate::io::Pulse;
 pub struct ExpertDirectory {
     /// Where expert files are, or would be written.
     path: PathBuf,
-    /// By [`super::Config::expert_index`].
-    files: Vec<bool>,
+    /// By [`super::Config::expert_index`]. Clones share it, since files may come and go during a run.
+    files: Arc<[AtomicBool]>,
     shards: Option<Arc<Shards>>,
     /// What is wrong with some of its files, each with a remedy. The others can be used.
     pub faults: Vec<String>,
@@ -56,7 +57,7 @@ impl ExpertDirectory {
         if let Some(&(id, bytes)) = misfits.iter().min() {
             faults.push(format!(
                 "{} has {bytes} bytes and not {expected}. Expert files of the wrong size there: \
-                 {}.\nCopy or download them again.",
+                 {}.\nCopy them again, or run `millrace setup --full`.",
                 path.join(expert_file_name(id)).display(),
                 misfits.len()
             ));
@@ -68,7 +69,12 @@ impl ExpertDirectory {
                 path.display()
             ));
         }
-        Ok(Self { path: path.to_owned(), files, shards, faults })
+        Ok(Self {
+            path: path.to_owned(),
+            files: files.into_iter().map(AtomicBool::new).collect(),
+            shards,
+            faults,
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -80,21 +86,21 @@ impl ExpertDirectory {
     }
 
     pub fn has_file(&self, index: usize) -> bool {
-        self.files[index]
+        self.files[index].load(Ordering::Relaxed)
     }
 
     /// Notes that an expert's file has been written or removed.
-    pub fn set_file(&mut self, index: usize, present: bool) {
-        self.files[index] = present;
+    pub fn set_file(&self, index: usize, present: bool) {
+        self.files[index].store(present, Ordering::Relaxed);
     }
 
     pub fn holds(&self, index: usize) -> bool {
-        self.files[index] || self.shards.as_ref().is_some_and(|shards| shards.holds(index))
+        self.has_file(index) || self.shards.as_ref().is_some_and(|shards| shards.holds(index))
     }
 
     /// Where a piece of a held expert starts. `index` is that of `id`.
     pub fn place(&self, id: ExpertId, index: usize, piece: &Piece) -> Place {
-        match self.shards.as_ref().filter(|_| !self.files[index]) {
+        match self.shards.as_ref().filter(|_| !self.has_file(index)) {
             Some(shards) => shards.expert(index, piece.part).after(piece.offset),
             None => Place { path: self.file_path(id).into(), start: piece.in_file.start as u64 },
         }

@@ -14,7 +14,7 @@ pub const CONFIG: &str = "config.json";
 /// current snapshot.
 pub fn model_directory(root: &Path) -> Result<PathBuf> {
     const REMEDY: &str = "Set --model-root to the directory that holds config.json and the \
-                          .safetensors shards, or deltafin's k3-meta; or try --demo.";
+                          .safetensors shards, or deltafin's k3-meta; or run `millrace setup`; or try --demo.";
     if root.join(CONFIG).exists() || root.join(META).join(CONFIG).exists() {
         return Ok(root.to_owned());
     }

@@ -29,6 +29,7 @@ use crate::io::DirectFile;
 use crate::kernels::bf16_to_f32;
 pub use config::{Config, IndexerConfig};
 pub use expert_directory::ExpertDirectory;
+pub use header::spans_in_header;
 pub use pieces::{ExpertId, Piece, Pieces};
 use shards::Shards;
 use tensors::{Dtype, Tensor};
@@ -51,6 +52,12 @@ impl Place {
     /// For small reads.
     pub fn read(&self, bytes: usize) -> Result<Vec<u8>> {
         DirectFile::open(&self.path)?.read_vec(self.start, bytes)
+    }
+
+    /// Whether its filesystem lets a read pass the system's cache.
+    pub fn is_read_directly(&self) -> bool {
+        DirectFile::open(&self.path)
+            .is_ok_and(|file| file.read_vec(self.start, 1).is_ok() && file.is_direct())
     }
 
     fn sample(&self, tensor: &Tensor) -> Result<Vec<u8>> {
@@ -176,6 +183,11 @@ impl Checkpoint {
 fn meta_directory(directory: &Path) -> PathBuf {
     let meta = directory.join(deltafin::META);
     if meta.join(locate::CONFIG).exists() { meta } else { directory.to_owned() }
+}
+
+/// The first bytes of a shard as the release has them, which its config implies.
+pub fn released_header(config: &Config, shard: usize) -> Vec<u8> {
+    synth::shards::header(&synth::shards::shard_tensors(config, shard))
 }
 
 /// Reads one of a model's small JSON files, however an editor saved it.

@@ -1,7 +1,9 @@
 //! The command line: flags in, terminal output out.
 
 mod chat;
+mod doctor;
 mod events;
+mod fetch;
 mod interrupt;
 mod model_flags;
 mod place;
@@ -10,6 +12,8 @@ mod reply_flags;
 mod report;
 mod run;
 mod serve;
+mod setup;
+mod setup_plan;
 mod size;
 mod states;
 mod synth;
@@ -35,6 +39,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Download a model, or complete or repair one
+    Setup(setup::Flags),
     /// Continue a prompt, or answer it once
     Run(run::Flags),
     /// Talk to the model
@@ -45,6 +51,12 @@ enum Command {
     States(states::Flags),
     /// Copy experts to further drives, so that all of them read together
     Place(place::Flags),
+    /// Check this machine and the model, and forecast the speed
+    Doctor(doctor::Flags),
+    /// Fetch the trunk, or some layers' experts
+    FetchWeights(fetch::WeightsFlags),
+    /// List or fetch the most used of the experts that are missing
+    WarmExpertCache(fetch::WarmFlags),
     /// Write a checkpoint with made-up weights, for tests and benchmarks
     Synth(synth::Flags),
 }
@@ -60,6 +72,10 @@ pub fn main() -> ExitCode {
     system::tune_heap();
     let outcome = match cli.command.unwrap_or(Command::Run(cli.run)) {
         Command::Run(flags) => run::run(&flags),
+        Command::Setup(flags) => setup::run(&flags),
+        Command::Doctor(flags) => doctor::run(&flags),
+        Command::FetchWeights(flags) => fetch::weights(&flags),
+        Command::WarmExpertCache(flags) => fetch::warm(&flags),
         Command::Chat(flags) => chat::run(&flags),
         Command::Serve(flags) => serve::run(&flags),
         Command::States(flags) => states::run(&flags),

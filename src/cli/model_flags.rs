@@ -13,7 +13,7 @@ use super::size::{parse_directory_rate, parse_size};
 use super::terminal::{Progress, say};
 use crate::checkpoint::synth::{Layout, Preset, Synth};
 use crate::engine::{Engine, Keeping, Opened, Options, Planned};
-use crate::install::Locations;
+use crate::install::{Locations, default_root};
 use crate::io::Paces;
 use crate::io::reader::ReaderKind;
 use crate::io::system::{self, show_bytes};
@@ -35,7 +35,7 @@ const DRIVE_VARIABLES: [&str; 7] = [
 #[command(next_help_heading = "Model")]
 pub struct LocationFlags {
     /// The directory of Moonshot's shards, their folder in a Hub cache, or a deltafin install
-    /// [default: $DELTAFIN_ROOT, else the current directory]
+    /// [default: $DELTAFIN_ROOT, else the current directory if it holds one, else where `setup` put it]
     #[arg(long, value_name = "DIR")]
     model_root: Option<PathBuf>,
     /// A further directory of experts; repeatable
@@ -46,12 +46,21 @@ pub struct LocationFlags {
     max_read_rate: Vec<(PathBuf, u64)>,
 }
 
+fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
 impl LocationFlags {
+    pub fn named_root(&self) -> Option<PathBuf> {
+        self.model_root.clone().or_else(|| variable("DELTAFIN_ROOT"))
+    }
+
     pub fn locations(&self) -> Result<Locations> {
-        let variable = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-        let root = self.model_root.clone().or_else(|| variable("DELTAFIN_ROOT"));
+        let here = env::current_dir().unwrap_or_else(|_| ".".into());
+        let installed = || default_root::remembered().filter(|_| !default_root::holds_model(&here));
         Ok(Locations {
-            root: root.unwrap_or_else(|| env::current_dir().unwrap_or_else(|_| ".".into())),
+            root: self.named_root().or_else(installed).unwrap_or_else(|| here.clone()),
+            may_lack_experts: false,
             drives: self
                 .drives
                 .iter()
@@ -170,6 +179,12 @@ fn announce(planned: &Planned) {
             "[drive] {path}: {held} experts, {}/s",
             show_bytes(drive.bytes_per_second as u64)
         ));
+    }
+    match drives.missing().count() {
+        0 => {}
+        missing => tracing::warn!(
+            "{missing} experts are fetched when needed, so their host can see which a prompt picks"
+        ),
     }
     if drives.list.len() > 1 && drives.checksums.count() < experts {
         tracing::warn!(

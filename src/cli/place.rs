@@ -55,6 +55,10 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     let targets = if only_checks { Vec::new() } else { flags.targets()? };
     targets.iter().try_for_each(|target| targets::create(&target.directory))?;
     let mut install = Install::open(&flags.location.locations()?)?;
+    ensure!(
+        install.streams_from.is_none(),
+        "some experts have not been fetched yet.\nRun `millrace setup --full` first, with the same --drive."
+    );
     let _lock = install.derived.lock("place")?;
 
     let situation = targets::situation(&mut install, &targets)?;

@@ -159,11 +159,17 @@ pub fn step_event(run: &Run) -> (&'static str, Value) {
     ("decode_step", fields)
 }
 
-/// deltafin's line about the set-up. Opening has found every expert, so none is left to download.
-pub fn native_line(options: &Options, plan: &PlanSummary, config: &Config, reader: &str) -> String {
+/// deltafin's line about the set-up.
+pub fn native_line(
+    options: &Options,
+    plan: &PlanSummary,
+    config: &Config,
+    reader: &str,
+    missing: usize,
+) -> String {
     let size = |bytes: usize| show_bytes(bytes as u64).replace(' ', "");
     format!(
-        "[native] spine={} kernels={} threads={} reader={reader} memory={} trunk={} cache-experts={}/{} lazy-missing=0",
+        "[native] spine={} kernels={} threads={} reader={reader} memory={} trunk={} cache-experts={}/{} lazy-missing={missing}",
         options.spine.name(),
         options.kernels.name(),
         options.threads,

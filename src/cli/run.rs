@@ -108,11 +108,11 @@ impl Run<'_> {
         self.phase = "load";
         let (options, config) = (opened.options.clone(), opened.config().clone());
         let planned = opened.plan_for(&request)?;
-        let plan = planned.summary();
+        let (plan, missing) = (planned.summary(), planned.drives().missing().count());
         let mut engine = load(planned, options.spine)?;
         let load_time = self.started.elapsed();
         if flags.stats {
-            say(&native_line(&options, &plan, &config, engine.reader_name()));
+            say(&native_line(&options, &plan, &config, engine.reader_name(), missing));
         }
 
         self.phase = "prefill";

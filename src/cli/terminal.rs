@@ -12,6 +12,8 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::io::system::show_bytes;
+
 /// Work that ends sooner than this shows no bar.
 const QUIET_START: Duration = Duration::from_millis(300);
 /// A log gets a line this often instead of a bar.
@@ -58,11 +60,9 @@ where
         mut writer: Writer,
         event: &Event,
     ) -> fmt::Result {
-        writer.write_str(if event.metadata().target() == "request" {
-            "[request] "
-        } else {
-            "[note] "
-        })?;
+        // An event's target is its module's path, unless it names a label of its own.
+        let target = event.metadata().target();
+        write!(writer, "[{}] ", if target.contains("::") { "note" } else { target })?;
         context.format_fields(writer.by_ref(), event)?;
         writeln!(writer)
     }
@@ -71,6 +71,8 @@ where
 /// A bar on a terminal, and a line now and then in a log. It goes away when dropped.
 pub struct Progress {
     label: String,
+    /// If the work is bytes, whose rate is then shown.
+    total_bytes: Option<u64>,
     started: Instant,
     shown: Mutex<Shown>,
 }
@@ -83,7 +85,13 @@ enum Shown {
 impl Progress {
     pub fn new(label: String) -> Self {
         let started = Instant::now();
-        Self { label, started, shown: Mutex::new(Shown::LastLine(started)) }
+        Self { label, total_bytes: None, started, shown: Mutex::new(Shown::LastLine(started)) }
+    }
+
+    pub fn of_bytes(label: String, total: u64) -> Self {
+        let mut progress = Self::new(label);
+        progress.total_bytes = Some(total);
+        progress
     }
 
     /// `done` runs from 0 to 1.
@@ -93,7 +101,14 @@ impl Progress {
             return;
         }
         let left = HumanDuration(elapsed.mul_f64((1.0 / done - 1.0).max(0.0)));
-        let status = format!("{:.0} %, about {left} left", 100.0 * done);
+        let rate = self
+            .total_bytes
+            .map(|total| show_bytes((done * total as f64 / elapsed.as_secs_f64()) as u64));
+        let status = format!(
+            "{:.0} %{}, about {left} left",
+            100.0 * done,
+            rate.map_or(String::new(), |rate| format!(" at {rate}/s"))
+        );
         let mut shown = self.shown.lock().expect("no holder panics");
         if matches!(*shown, Shown::LastLine(_)) && io::stderr().is_terminal() {
             let style =

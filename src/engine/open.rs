@@ -14,6 +14,7 @@ use super::trunk::Trunk;
 use super::{Engine, Request, Totals};
 use crate::checkpoint::{Config, synth};
 use crate::experts::Experts;
+use crate::install::download::OnDemand;
 use crate::install::{Drives, Install, Locations};
 use crate::io::reader::ReaderKind;
 use crate::kernels::{Cpu, Kernels, Precision};
@@ -150,7 +151,12 @@ impl Planned {
             (&install.checkpoint.config, options.pass_rows.unwrap_or(usize::MAX));
         let rows = plan.widest_pass(load).min(most_rows).min(load.positions);
         let (residency, kept) = (plan.residency.clone(), plan.split(load, rows).kept);
-        let experts = Experts::new(Arc::clone(&install.drives), options.reader)?;
+        let mut experts = Experts::new(Arc::clone(&install.drives), options.reader)?;
+        let on_demand = install
+            .streams_from
+            .clone()
+            .map(|source| OnDemand::new(install.checkpoint.directory(), source));
+        experts.on_demand = on_demand.transpose()?;
         let (trunk, model) = Trunk::load(&install, &cpu, options.spine, residency, kept, loading)?;
         let states = States::new(
             &install.derived,

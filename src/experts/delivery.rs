@@ -71,7 +71,9 @@ impl<'a> Delivery<'a> {
         if cached.contains(&false) && store.lookahead.wants(next, rows) {
             let mut likeliest = store.lookahead.choose(next, &guess(), &cached);
             likeliest.truncate(store.room.ring);
-            let wishes = store.wishes(next, &likeliest);
+            let mut wishes = store.wishes(next, &likeliest);
+            // A guess is no reason to tell a host anything.
+            wishes.retain(|(_, holders)| !holders.is_empty());
             store.fetcher.with(|scheduler| scheduler.guess(&wishes));
         }
     }

@@ -17,6 +17,7 @@ use rayon::prelude::*;
 
 use crate::checkpoint::{Config, ExpertId, Pieces};
 use crate::install::Drives;
+use crate::install::download::OnDemand;
 use crate::io::reader::{self, Reader, ReaderKind};
 use buffers::{Buffer, Buffers};
 pub use delivery::Delivery;
@@ -74,6 +75,8 @@ impl Shelf {
 pub struct Experts {
     drives: Arc<Drives>,
     fetcher: Fetcher,
+    /// Fetches what no drive has.
+    pub on_demand: Option<OnDemand>,
     reader_name: &'static str,
     shelves: Vec<Shelf>,
     room: Room,
@@ -102,6 +105,7 @@ impl Experts {
         let mut experts = Self {
             reader_name: readers.first().map_or("none", |reader| reader.name()),
             fetcher: Fetcher::new(Arc::clone(&drives), readers),
+            on_demand: None,
             shelves: (0..config.num_hidden_layers).map(shelf).collect(),
             room,
             lookahead: Lookahead::new(config.num_hidden_layers),
@@ -197,8 +201,15 @@ impl Experts {
     }
 
     /// Starts reading the experts that a pass needs in `layer`.
-    pub fn deliver(&mut self, layer: usize, demand: &Demand) -> Delivery<'_> {
-        Delivery::start(self, layer, demand)
+    pub fn deliver(&mut self, layer: usize, demand: &Demand) -> Result<Delivery<'_>> {
+        let (first, shelf) = (self.index(layer, 0), &self.shelves[layer].experts);
+        if let Some(on_demand) = &mut self.on_demand {
+            let uncached =
+                (0..shelf.len()).filter(|&number| demand.wants(number) && shelf[number].is_none());
+            on_demand
+                .provide(&self.drives, &Vec::from_iter(uncached.map(|number| first + number)))?;
+        }
+        Ok(Delivery::start(self, layer, demand))
     }
 
     fn index(&self, layer: usize, number: usize) -> usize {

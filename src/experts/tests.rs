@@ -27,7 +27,7 @@ fn fetch(
 ) -> Result<Vec<usize>> {
     let (drives, mut demand) = (Arc::clone(&store.drives), Demand::new(11));
     demand.add_row(wanted.iter().copied(), true);
-    let mut delivery = store.deliver(layer, &demand);
+    let mut delivery = store.deliver(layer, &demand)?;
     delivery.look_ahead(1, || vec![guessed.to_vec()]);
     let mut delivered = Vec::new();
     while let Some(batch) = delivery.next_batch()? {

@@ -98,19 +98,15 @@ pub fn carry_out(
 }
 
 /// Marks the directories as this model's before anything is copied into them.
-fn claim(install: &Install, changing: DriveSet) -> Result<()> {
+pub fn claim(install: &Install, changing: DriveSet) -> Result<()> {
     write_manifests(install, changing)?;
-    let mut remembered = manifest::remembered(&install.derived);
     for path in changing.iter().map(|drive| real_path(install.drives.list[drive].path())) {
         remove_abandoned_parts(&path);
         // These keep macOS's and GNOME's indexers from reading a terabyte.
         for marker in [".metadata_never_index", ".trackerignore"] {
             let _ = fs::File::create(path.join(marker));
         }
-        if !remembered.contains(&path) {
-            remembered.push(path);
-            manifest::remember(&install.derived, &remembered)?;
-        }
+        manifest::also_remember(&install.derived, path)?;
     }
     Ok(())
 }

@@ -17,6 +17,8 @@ pub struct Drive {
     pub pace: Option<Arc<Pace>>,
     /// As measured at the start; zero if it held nothing to measure with.
     pub bytes_per_second: f64,
+    /// Of a piece at that time, in seconds: the median and the 99th percentile.
+    pub latencies: [f64; 2],
     /// Whether it is the model's own directory, which we never change.
     pub is_primary: bool,
 }
@@ -34,11 +36,18 @@ pub struct Drives {
     pub pieces: Pieces,
     pub list: Vec<Drive>,
     pub checksums: Checksums,
+    /// What was found wrong at the start.
+    pub faults: Vec<String>,
 }
 
 impl Drives {
     pub fn holders(&self, expert: usize) -> DriveSet {
         (0..self.list.len()).filter(|&drive| self.list[drive].directory.holds(expert)).collect()
+    }
+
+    /// The experts that no drive has.
+    pub fn missing(&self) -> impl Iterator<Item = usize> {
+        (0..self.config.expert_count()).filter(|&expert| self.holders(expert).is_empty())
     }
 
     pub fn experts_on(&self, drive: usize) -> impl Iterator<Item = usize> + Clone {

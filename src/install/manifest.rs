@@ -49,3 +49,12 @@ pub fn remember(derived: &Derived, directories: &[PathBuf]) -> Result<()> {
     let ended = directories.iter().flat_map(|path| [path.as_os_str().as_bytes(), &[0]]);
     derived.write(&REMEMBERED, &Vec::from_iter(ended).concat())
 }
+
+pub fn also_remember(derived: &Derived, directory: PathBuf) -> Result<()> {
+    let known = remembered(derived);
+    if known.contains(&directory) {
+        Ok(())
+    } else {
+        remember(derived, &[known, vec![directory]].concat())
+    }
+}

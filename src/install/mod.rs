@@ -2,11 +2,16 @@
 
 mod checksums;
 pub mod copier;
+pub mod default_root;
 mod derived;
+pub mod download;
 mod drive_set;
 mod drives;
+pub mod hub;
 pub mod manifest;
+pub mod pinned;
 pub mod placement;
+pub mod source;
 mod survey;
 pub mod targets;
 #[cfg(test)]
@@ -33,6 +38,17 @@ pub struct Locations {
     pub paces: Paces,
     /// For derived files that cannot sit beside the model.
     pub home: Option<PathBuf>,
+    /// For commands that fetch or count them. An install that streams always may.
+    pub may_lack_experts: bool,
+}
+
+impl Locations {
+    /// The further directories, as far as they are known before the install is complete.
+    pub fn all_drives(&self) -> Vec<PathBuf> {
+        let derived = Checkpoint::open(&self.root, &self.drives)
+            .and_then(|checkpoint| Derived::new(&checkpoint, self.home.as_deref()));
+        self.drives.iter().cloned().chain(derived.iter().flat_map(manifest::remembered)).collect()
+    }
 }
 
 pub struct Install {
@@ -40,6 +56,8 @@ pub struct Install {
     pub derived: Derived,
     pub drives: Arc<Drives>,
     pub paces: Paces,
+    /// Where missing experts come from, after `setup --stream`.
+    pub streams_from: Option<source::Source>,
 }
 
 impl Install {
@@ -58,6 +76,17 @@ impl Install {
         let checkpoint = Arc::new(checkpoint);
         let derived = Derived::new(&checkpoint, locations.home.as_deref())?;
         let drives = survey::survey(&checkpoint, &derived, pieces, locations)?;
+        let source = source::Source::recorded(checkpoint.directory())?;
+        if let Some(source) = source.as_ref().filter(|_| !locations.may_lack_experts) {
+            check_download(source, checkpoint.directory(), &drives)?;
+        }
+        let has_own = drives.list.first().is_some_and(|first| first.is_primary);
+        let streams_from =
+            source.filter(|source| source.streams && has_own && drives.missing().next().is_some());
+        if streams_from.is_none() && !locations.may_lack_experts {
+            survey::check_complete(&drives)?;
+        }
+        drives.faults.iter().for_each(|fault| tracing::warn!("{}", fault.replace('\n', " ")));
         let read = drives.list.iter().map(Drive::path).chain([checkpoint.directory()]);
         let ours = derived.paths("");
         if let Some(unused) = locations.paces.unused(read.chain(ours.iter().map(PathBuf::as_path)))
@@ -67,8 +96,26 @@ impl Install {
                 unused.display()
             );
         }
-        Ok(Self { checkpoint, derived, drives, paces: locations.paces.clone() })
+        Ok(Self { checkpoint, derived, drives, paces: locations.paces.clone(), streams_from })
     }
+}
+
+/// Weights that are known to be wrong never run.
+fn check_download(source: &source::Source, root: &Path, drives: &Drives) -> Result<()> {
+    if let Some(shard) = source.shards().find(|shard| download::has_failed(root, shard)) {
+        anyhow::bail!(
+            "{} differs from its published hash, so no answer could be trusted.\nRun `millrace setup --full`, which fetches again only what is bad.",
+            shard.name
+        );
+    }
+    if !source.streams
+        && drives.checksums.count() + drives.missing().count() < drives.config.expert_count()
+    {
+        tracing::warn!(
+            "not all shards have been checked against their hashes; `millrace setup --full` finishes that"
+        );
+    }
+    Ok(())
 }
 
 /// An error's cause without its remedy, for a note about a fault that was survived.

@@ -1,8 +1,8 @@
 //! Finds the drives at the start: what each holds, whose experts those are, and how fast it is.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -20,7 +20,7 @@ const MEASURING_THREADS: usize = 8;
 const MEASURING_READS: usize = 256;
 const MEASURING_TIME: Duration = Duration::from_millis(200);
 
-/// A drive that cannot be used is named and left out. It is an error only if experts are then missing.
+/// A drive that cannot be used is left out, with a fault that names it.
 pub fn survey(
     checkpoint: &Arc<Checkpoint>,
     derived: &Derived,
@@ -29,7 +29,8 @@ pub fn survey(
 ) -> Result<Arc<Drives>> {
     let config = checkpoint.config.clone();
     let checksums = Checksums::load(derived, config.expert_count(), pieces.list.len());
-    let mut drives = Arc::new(Drives { config, pieces, list: Vec::new(), checksums });
+    let mut drives =
+        Arc::new(Drives { config, pieces, list: Vec::new(), checksums, faults: Vec::new() });
 
     let mut given = vec![checkpoint.expert_directory()];
     given.extend(locations.drives.iter().cloned().chain(manifest::remembered(derived)));
@@ -44,6 +45,7 @@ pub fn survey(
                 directory,
                 pace: paces.of(&path),
                 bytes_per_second: 0.0,
+                latencies: [0.0; 2],
                 is_primary: order == 0,
             };
             Ok((real_path(&path), drive))
@@ -75,8 +77,7 @@ pub fn survey(
         seen.len(),
         DriveSet::MOST
     );
-    check_complete(&drives, &faults)?;
-    faults.iter().for_each(|fault| tracing::warn!("{}", fault.replace('\n', " ")));
+    Arc::make_mut(&mut drives).faults = faults;
     Ok(drives)
 }
 
@@ -102,7 +103,8 @@ fn admit(
     });
     let rate = examine.and_then(|examine| or_silent(examine.wait()));
     let list = &mut Arc::make_mut(drives).list;
-    rate.map(|rate| list[last].bytes_per_second = rate).inspect_err(|_| list.truncate(last))
+    rate.map(|measured| (list[last].bytes_per_second, list[last].latencies) = measured)
+        .inspect_err(|_| list.truncate(last))
 }
 
 /// K3 and K3.1 have the same names and sizes, so only content tells them apart. It is compared with
@@ -164,7 +166,7 @@ fn check_model(
 }
 
 /// Reads pieces spread over the drive, several at once.
-fn measure(drives: &Drives, drive: usize, pulse: &Pulse) -> Result<f64> {
+fn measure(drives: &Drives, drive: usize, pulse: &Pulse) -> Result<(f64, [f64; 2])> {
     let held: Vec<usize> = drives.experts_on(drive).collect();
     let pieces = drives.pieces.list.len();
     let reads = MEASURING_READS.min(held.len() * pieces);
@@ -172,6 +174,7 @@ fn measure(drives: &Drives, drive: usize, pulse: &Pulse) -> Result<f64> {
         (0..MEASURING_THREADS).map(|_| drives.piece_buffer()).collect::<Result<Vec<_>>>()?;
     buffers.iter_mut().for_each(|buffer| buffer.touch());
     let (next, bytes, started) = (AtomicUsize::new(0), AtomicUsize::new(0), Instant::now());
+    let latencies = Mutex::new(Vec::new());
     thread::scope(|scope| {
         for buffer in &mut buffers {
             scope.spawn(|| {
@@ -180,26 +183,37 @@ fn measure(drives: &Drives, drive: usize, pulse: &Pulse) -> Result<f64> {
                     && started.elapsed() < MEASURING_TIME
                 {
                     pulse.beat();
+                    let begun = Instant::now();
                     let found =
                         drives.read(drive, held[read * held.len() / reads], read % pieces, buffer);
                     bytes.fetch_add(found.map_or(0, |(_, bytes)| bytes.len()), Ordering::Relaxed);
+                    latencies.lock().expect("no holder panics").push(begun.elapsed());
                 }
             });
         }
     });
-    Ok(bytes.into_inner() as f64 / started.elapsed().as_secs_f64())
+    let (rate, mut latencies) = (
+        bytes.into_inner() as f64 / started.elapsed().as_secs_f64(),
+        latencies.into_inner().expect("no holder panics"),
+    );
+    latencies.sort_unstable();
+    Ok((
+        rate,
+        [50, 99].map(|percent| {
+            latencies.get(latencies.len() * percent / 100).map_or(0.0, Duration::as_secs_f64)
+        }),
+    ))
 }
 
-fn check_complete(drives: &Drives, faults: &[String]) -> Result<()> {
+pub fn check_complete(drives: &Drives) -> Result<()> {
     let (config, count) = (&drives.config, drives.config.expert_count());
-    let missing: Vec<usize> =
-        (0..count).filter(|&expert| drives.holders(expert).is_empty()).collect();
+    let (missing, faults) = (Vec::from_iter(drives.missing()), &drives.faults);
     let name = |&expert: &usize| expert_file_name(config.expert_at(expert));
     let show = |drive: &Drive| Path::display(drive.path()).to_string();
     ensure!(
         missing.is_empty(),
         "{} of the {count} experts are in no directory: {}{}. Searched: {}.\n{}Connect the drive that \
-         holds them and name its directory with --drive, or download them again.",
+         holds them and name its directory with --drive, or run `millrace setup --full`.",
         missing.len(),
         Vec::from_iter(missing.iter().take(4).map(name)).join(", "),
         if missing.len() > 4 { ", …" } else { "" },

@@ -10,10 +10,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rayon::prelude::*;
 
 use super::placement::Situation;
-use super::{Drive, DriveSet, Install, manifest, real_path, usage};
+use super::{DriveSet, Install, manifest, real_path, usage};
 use crate::checkpoint::ExpertDirectory;
 use crate::io::system::free_disk_bytes;
-use crate::io::{ALIGNMENT, DirectFile, Extent, Pages, checksum, write_checked};
+use crate::io::{ALIGNMENT, DirectFile, Extent, Pace, Pages, checksum, write_checked};
 
 /// Left free on a drive: a twentieth of its room, up to this.
 const MOST_SPARE_BYTES: u64 = 10_000_000_000;
@@ -92,7 +92,8 @@ pub fn situation(install: &mut Install, targets: &[Target]) -> Result<Situation>
             ((room / file_bytes).min(experts as u64) as usize).saturating_sub(pinned);
         if drives.experts_on(number).count() * drives.pieces.list.len() < PROBE_PIECES {
             let pieces = (room as usize / PROBE_PIECE_BYTES).clamp(1, PROBE_PIECES);
-            drives.list[number].bytes_per_second = probe(drive, pieces)?;
+            drives.list[number].bytes_per_second =
+                probe(drive.path(), drive.pace.as_deref(), pieces)?;
         }
     }
     Ok(Situation {
@@ -132,7 +133,7 @@ pub fn find(install: &Install, target: &Target) -> Result<usize> {
 }
 
 /// Writes a file, times reading it back, and lets it vanish.
-fn probe(drive: &Drive, pieces: usize) -> Result<f64> {
+pub fn probe(directory: &Path, pace: Option<&Pace>, pieces: usize) -> Result<f64> {
     // Noise, which no drive can compress.
     let noise = (0..pieces * PROBE_PIECE_BYTES / 8).map(|word| checksum(&word.to_le_bytes()));
     let (content, mut rate) = (Vec::from_iter(noise), None);
@@ -141,13 +142,13 @@ fn probe(drive: &Drive, pieces: usize) -> Result<f64> {
         buffer.touch();
         let started = Instant::now();
         buffer.par_chunks_mut(PROBE_PIECE_BYTES).enumerate().try_for_each(|(index, piece)| {
-            drive.pace.iter().for_each(|pace| pace.wait_for(piece.len()));
+            pace.iter().for_each(|pace| pace.wait_for(piece.len()));
             file.read(Extent::covering((index * PROBE_PIECE_BYTES) as u64, piece.len()), piece)
         })?;
         Ok(buffer.len() as f64 / started.elapsed().as_secs_f64())
     };
     let abandoned = write_checked(
-        &drive.path().join("probe"),
+        &directory.join("probe"),
         |out| out.write_all(bytemuck::cast_slice(&content)),
         |path| {
             rate = Some(time(path));
@@ -158,7 +159,7 @@ fn probe(drive: &Drive, pieces: usize) -> Result<f64> {
         let error = abandoned.expect_err("the probe is never renamed");
         Err(anyhow!(
             "cannot write to {}: {error}.\nChoose a writable directory with room.",
-            drive.path().display()
+            directory.display()
         ))
     })
 }

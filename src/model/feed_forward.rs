@@ -104,7 +104,7 @@ impl<D: Device> Moe<D> {
                 last_rows.binary_search(&row).is_ok(),
             );
         }
-        let mut delivery = experts.deliver(self.layer, &demand);
+        let mut delivery = experts.deliver(self.layer, &demand)?;
         let numbers = |row: Vec<Choice>| row.iter().map(|choice| choice.expert).collect();
         delivery.look_ahead(choices[0].len(), || guess().into_iter().map(numbers).collect());
         let assignments = self.assign(&choices);

@@ -9,7 +9,7 @@ use super::{Conversation, Markers, ResponseFormat, ToolChoice};
 /// Enough to indent, and too little to loop in.
 const WHITESPACE: &str = r"[\x20\x0A\x0D\x09]{1,40}";
 /// Keywords that constrain nothing.
-const NOTES: [&str; 9] = [
+pub const NOTES: [&str; 9] = [
     "description",
     "title",
     "default",

@@ -8,7 +8,7 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use super::{Codec, Conversation, ResponseFormat, grammar, invalid};
+use super::{Codec, Conversation, ResponseFormat, grammar, invalid, schema_size};
 
 /// With a token limit, thinking leaves at least this share of it to the answer.
 const ANSWER_SHARE: usize = 4;
@@ -33,6 +33,7 @@ impl Codec {
     ) -> Result<Option<Guide>> {
         let (thinks, end_of_thinking) = (conversation.effort.thinks(), self.end_of_thinking()?);
         let matcher = grammar::lark(conversation, self.vocabulary.markers()?).map(|lark| {
+            check_sizes(conversation)?;
             let parser = self.grammars()?.create_parser(TopLevelGrammar::from_lark(lark));
             let mut matcher = Matcher::new(parser);
             let field = if conversation.format == ResponseFormat::Text {
@@ -88,6 +89,21 @@ impl Codec {
         // Its long reports would hold the reply's text.
         factory.quiet().limits_mut().verbose_errors = false;
         Ok(self.grammars.get_or_init(|| factory))
+    }
+}
+
+fn check_sizes(conversation: &Conversation) -> Result<()> {
+    let format = match &conversation.format {
+        ResponseFormat::JsonSchema(schema) => Some(("response_format", schema)),
+        _ => None,
+    };
+    let tools = conversation.functions().map(|function| ("tools", &function["parameters"]));
+    match format.into_iter().chain(tools).find(|(_, schema)| !schema_size::is_manageable(schema)) {
+        Some((field, _)) => Err(invalid(
+            field,
+            "has a schema that is too large once it is multiplied out.\nUse fewer `allOf`, or smaller counts.",
+        )),
+        None => Ok(()),
     }
 }
 

@@ -8,6 +8,7 @@ mod guide;
 mod prompt;
 mod python_json;
 mod reply;
+mod schema_size;
 mod stops;
 #[cfg(test)]
 mod tests;

@@ -30,7 +30,7 @@ pub enum Preset {
     Tiny,
     /// 23 GB: five layers at K3's real widths, with 224 experts each
     Slice,
-    /// 24 GB: K3's whole shape, by hard links; in deltafin's layout only
+    /// 23 GB: K3's whole shape, by hard links; in deltafin's layout only
     Full,
 }
 

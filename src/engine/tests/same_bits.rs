@@ -199,7 +199,7 @@ fn a_pass_resumes_at_any_layer_after_other_work_or_a_dead_drive() {
                 }
                 if layer == stop && layer > 0 {
                     // What has been read ahead would not need the drive.
-                    engine.runner.experts.deliver(layer, &Demand::new(48));
+                    engine.runner.experts.deliver(layer, &Demand::new(48)).unwrap();
                     let restore =
                         truncate(&expert_places(&engine.runner.checkpoint, layer, 0)[0].path);
                     assert!(engine.runner.advance(&mut pass).is_err());

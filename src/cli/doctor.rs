@@ -1,0 +1,369 @@
+//! `millrace doctor`
+
+use std::fs;
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use super::model_flags::{LocationFlags, load};
+use super::setup::{NetworkFlags, byte_progress, resolve};
+use super::terminal::show;
+use crate::bench::forecast::{Forecast, PROMPT_TOKENS};
+use crate::checkpoint::{Place, synth};
+use crate::engine::{Opened, Options, Request};
+use crate::install::copier::{Chore, carry_out};
+use crate::install::download::{Check, Fetcher, ShardMap, has_size, hash_file, record_checksums};
+use crate::install::source::{K3, SMALL_FILES, Source};
+use crate::install::{DriveSet, Install, Locations, pinned, targets};
+use crate::io::system::{self, show_bytes};
+use crate::kernels::Kernels;
+use crate::text::Prompt;
+
+/// "The capital of France is", and " Paris".
+const FRANCE: ([u32; 5], u32) = ([1008, 10484, 318, 15383, 387], 17374);
+/// A drive whose slowest reads take this long, and ten times its usual, holds up most layers.
+const LONG_TAIL_S: f64 = 0.05;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// Check every byte against the shards' published hashes, and then record checksums
+    #[arg(long)]
+    verify: bool,
+    /// For --verify on an install that `setup` did not make: k3, k3.1 or OWNER/REPO [default: k3]
+    #[arg(long, value_name = "NAME", requires = "verify")]
+    model: Option<String>,
+    /// On the real K3, load it and check that "The capital of France is" goes on with " Paris"
+    #[arg(long)]
+    paris: bool,
+    /// Look at the machine only, not at a model
+    #[arg(long, conflicts_with_all = ["verify", "paris"])]
+    runtime_only: bool,
+    /// Print one JSON object, for bug reports
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    network: NetworkFlags,
+    #[command(flatten)]
+    location: LocationFlags,
+}
+
+struct Findings {
+    is_quiet: bool,
+    json: Value,
+    /// Each a cause, a line break and a remedy. Advice leaves the exit status alone.
+    problems: Vec<String>,
+    advice: Vec<String>,
+}
+
+impl Findings {
+    fn add(&mut self, key: &str, line: String, value: Value) {
+        if !self.is_quiet {
+            show(&format!("{key:<10}{line}"));
+        }
+        match &mut self.json[key] {
+            Value::Array(list) => list.push(value),
+            slot => *slot = value,
+        }
+    }
+}
+
+pub fn run(flags: &Flags) -> Result<ExitCode> {
+    let json = json!({ "version": env!("CARGO_PKG_VERSION"), "system": format!("{} {}", std::env::consts::OS, std::env::consts::ARCH), "drive": [] });
+    let mut findings =
+        Findings { is_quiet: flags.json, json, problems: Vec::new(), advice: Vec::new() };
+    machine(&mut findings);
+    if !flags.runtime_only
+        && let Err(error) = model(flags, &mut findings)
+    {
+        findings.problems.push(format!("{error:#}"));
+    }
+    let Findings { mut json, problems, advice, .. } = findings;
+    for (kind, list) in [("advice", &advice), ("problems", &problems)] {
+        let split = |text: &String| {
+            text.rsplit_once('\n').map_or((text.clone(), String::new()), |(cause, remedy)| {
+                (cause.replace('\n', " "), remedy.into())
+            })
+        };
+        json[kind] = list
+            .iter()
+            .map(split)
+            .map(|(cause, remedy)| json!({ "cause": cause, "remedy": remedy }))
+            .collect();
+        let label = if kind == "advice" { "advice" } else { "PROBLEM" };
+        list.iter()
+            .map(split)
+            .filter(|_| !flags.json)
+            .for_each(|(cause, remedy)| show(&format!("{label:<10}{cause}\n{:<10}{remedy}", "")));
+    }
+    show(&if flags.json {
+        json.to_string()
+    } else {
+        format!("Problems found: {}.", problems.len())
+    });
+    Ok(if problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn machine(findings: &mut Findings) {
+    let (options, sets) =
+        (Options::default(), Vec::from_iter(Kernels::available().into_iter().map(Kernels::name)));
+    findings.add(
+        "cpu",
+        format!("{} threads; kernels: {}", options.threads, sets.join(", ")),
+        json!({ "threads": options.threads, "kernels": sets }),
+    );
+    if sets.len() == 1 {
+        findings.advice.push("this CPU has neither AVX2 nor NEON's dot products, so it is very slow.\nIn a virtual machine, pass the host's CPU through.".into());
+    }
+    let describe = |entry: fs::DirEntry| {
+        Some(
+            fs::read_to_string(entry.path().join("information"))
+                .ok()?
+                .lines()
+                .next()?
+                .split_once(':')?
+                .1
+                .trim()
+                .to_owned(),
+        )
+    };
+    let cards = Vec::from_iter(
+        fs::read_dir("/proc/driver/nvidia/gpus")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(describe),
+    );
+    let line = if cards.is_empty() {
+        "no NVIDIA card".into()
+    } else {
+        format!("{}; not used, since this millrace computes on the CPU", cards.join(", "))
+    };
+    findings.add("gpu", line, cards.into());
+    let usable = system::memory().usable_bytes;
+    findings.add(
+        "memory",
+        format!("{} free", show_bytes(usable)),
+        json!({ "usable_bytes": usable }),
+    );
+}
+
+fn model(flags: &Flags, findings: &mut Findings) -> Result<()> {
+    let locations = flags.location.locations()?;
+    let mut install = Install::open(&Locations { may_lack_experts: true, ..locations.clone() })?;
+    let (root, config) =
+        (install.checkpoint.directory().to_owned(), install.checkpoint.config.clone());
+    let (source, drives) = (Source::recorded(&root)?, &install.drives);
+    let (count, missing, summed) =
+        (config.expert_count(), drives.missing().count(), drives.checksums.count());
+    findings.add(
+        "model",
+        format!("{}: {} of {count} experts, {summed} with checksums", root.display(), count - missing),
+        json!({
+            "root": root.to_string_lossy(), "identity": install.derived.identity.to_string(), "made_up": synth::is_made_up(&root),
+            "repository": source.as_ref().map(|source| &source.repository), "experts": count, "missing": missing, "with_checksums": summed,
+        }),
+    );
+    let lacking = format!(
+        "{missing} experts are on no drive.\nConnect their drive, or run `millrace setup --full`, which fetches only those."
+    );
+    match source.as_ref().is_some_and(|source| source.streams) {
+        _ if missing == 0 => {}
+        true => findings.advice.push(lacking),
+        false => findings.problems.push(lacking),
+    }
+    findings.problems.extend(drives.faults.iter().map(|fault| {
+        if fault.contains('\n') {
+            fault.clone()
+        } else {
+            format!("{fault}\nConnect or mend it, or run `millrace place --forget` on it.")
+        }
+    }));
+    if summed + missing < count && !flags.verify {
+        findings.advice.push("some experts have no checksums, so damage to them would pass unnoticed.\nRun `millrace doctor --verify`.".into());
+    }
+    for (number, drive) in drives.list.iter().enumerate() {
+        let (path, held, [median, tail]) =
+            (drive.path().display(), drives.experts_on(number).count(), drive.latencies);
+        let is_direct = drives
+            .experts_on(number)
+            .next()
+            .map(|expert| drives.locate(number, expert, 0).0.is_read_directly());
+        let line = format!(
+            "{path}: {held} experts, {}/s, {:.1} ms a read and {:.1} ms at the 99th percentile",
+            show_bytes(drive.bytes_per_second as u64),
+            1e3 * median,
+            1e3 * tail
+        );
+        findings.add("drive", line, json!({
+            "path": path.to_string(), "experts": held, "bytes_per_s": drive.bytes_per_second.round(), "median_latency_s": median, "p99_latency_s": tail, "direct_io": is_direct,
+        }));
+        if is_direct == Some(false) {
+            findings.advice.push(format!("{path} does not allow direct I/O, which costs speed and memory.\nUse a filesystem that does, such as ext4, XFS or APFS."));
+        }
+        if tail > LONG_TAIL_S.max(10.0 * median) {
+            findings.advice.push(format!("{path} has reads that stall.\nCheck its cooling and its cable, or give it a mirror with `millrace place`."));
+        }
+    }
+    forecast(&mut install, findings)
+        .unwrap_or_else(|error| findings.problems.push(format!("{error:#}")));
+    if flags.verify {
+        let hub = flags.network.hub()?;
+        let source =
+            source.map_or_else(|| resolve(&hub, flags.model.as_deref().unwrap_or("k3")), Ok)?;
+        verify(&mut install, &flags.network.fetcher(&hub, &source, &|_| {}), findings)?;
+    }
+    if flags.paris { paris(&install, &locations, findings) } else { Ok(()) }
+}
+
+fn forecast(install: &mut Install, findings: &mut Findings) -> Result<()> {
+    let mut situation = targets::situation(install, &[])?;
+    if install.drives.list.iter().all(|drive| drive.bytes_per_second == 0.0) {
+        return Ok(());
+    }
+    situation
+        .present
+        .iter_mut()
+        .filter(|holders| holders.is_empty())
+        .for_each(|holders| *holders = holders.with(0));
+    let (config, combined) =
+        (&install.checkpoint.config, situation.combined_rate(&situation.present));
+    let Forecast { tokens_per_second, first_token_s, streamed_bytes } = Forecast::new(
+        config,
+        &Options::default(),
+        situation.rates.len(),
+        situation.rates[0],
+        combined,
+    )?;
+    let line = format!(
+        "modelled: {tokens_per_second:.2} tokens a second, and {first_token_s:.0} s to the first token after {PROMPT_TOKENS}"
+    );
+    findings.add("forecast", line, json!({ "tokens_per_s": tokens_per_second, "first_token_s": first_token_s, "prompt_tokens": PROMPT_TOKENS }));
+    if streamed_bytes > 0 {
+        let size = show_bytes(streamed_bytes as u64);
+        findings.advice.push(format!("{size} of the trunk does not fit in memory, and is read for every token.\nThat much more memory would help more than any drive."));
+    }
+    Ok(())
+}
+
+/// Checksums are recorded only for shards that pass.
+fn verify(install: &mut Install, fetcher: &Fetcher, findings: &mut Findings) -> Result<()> {
+    let source = fetcher.source;
+    let (root, meta, config) = (
+        install.checkpoint.directory().to_owned(),
+        install.checkpoint.meta_directory(),
+        install.checkpoint.config.clone(),
+    );
+    let remedy = if meta == root {
+        "Download it again."
+    } else {
+        "Run `millrace setup --full`, which fetches again only what is bad."
+    };
+    for file in SMALL_FILES[..3].iter().filter_map(|name| source.file(name)) {
+        let path = meta.join(&file.name);
+        let is_right = has_size(&path, file.bytes) && hash_file(file, &path)? == file.hash;
+        ensure!(
+            is_right,
+            "{} differs from that of {}.\nIf this is another model, name it with --model; otherwise restore the file.",
+            path.display(),
+            source.repository
+        );
+    }
+    let progress = byte_progress("[verify]", source.shards().map(|file| file.bytes).sum());
+    let (mut passed, mut incomplete, mut failed) = (0, 0, 0);
+    for file in source.shards() {
+        let as_file = install
+            .drives
+            .list
+            .iter()
+            .map(|drive| drive.path().join(&file.name))
+            .find(|path| meta == root && path.exists());
+        let map = match as_file {
+            Some(path) => header_of(&path).and_then(|header| ShardMap::new(file, &header, &config)),
+            // Opening has found the whole trunk, so this one held only vision weights.
+            None if meta == root => continue,
+            None => fetcher.shard_map(&root, file, &config),
+        };
+        let outcome = map.and_then(|map| {
+            let check = Check { root: &root, drives: &install.drives, map: &map };
+            let outcome = (map.is_needed && check.is_complete()).then(|| check.run(&progress));
+            incomplete += usize::from(map.is_needed && outcome.is_none());
+            outcome.iter().for_each(|outcome| check.record(matches!(outcome, Ok((true, _)))));
+            outcome.transpose()
+        });
+        let cause = match outcome {
+            Ok(None) => continue,
+            Ok(Some((true, sums))) => {
+                passed += 1;
+                record_checksums(install, &sums)?;
+                continue;
+            }
+            Ok(Some((false, _))) => "its bytes differ from the published hash".into(),
+            Err(error) => crate::install::cause_of(&format!("{error:#}")).to_owned(),
+        };
+        failed += 1;
+        findings.problems.push(format!("{}: {cause}.\n{remedy}", file.name));
+    }
+    drop(progress);
+
+    // The hashes have vouched for one copy of each expert, and that one now does for the others.
+    let drives = &install.drives;
+    let copied = (0..config.expert_count()).filter(|&expert| {
+        drives.checksums.covers(expert) && drives.holders(expert).iter().count() > 1
+    });
+    let chores = Vec::from_iter(copied.map(|expert| Chore {
+        expert,
+        verify: drives.holders(expert),
+        ..Chore::default()
+    }));
+    findings
+        .problems
+        .extend(carry_out(install, DriveSet::default(), &chores, |_| true)?.into_iter().flatten());
+    let line = format!(
+        "{passed} shards match {}, {failed} do not, and {incomplete} are incomplete",
+        source.repository
+    );
+    findings.add(
+        "verify",
+        line,
+        json!({ "passed": passed, "failed": failed, "incomplete": incomplete }),
+    );
+    Ok(())
+}
+
+fn header_of(path: &Path) -> Result<Vec<u8>> {
+    let start = Place { path: path.into(), start: 0 };
+    let length = u64::from_le_bytes(start.read(8)?.try_into().expect("eight bytes"));
+    start.read(8 + length.min(100_000_000) as usize)
+}
+
+fn paris(install: &Install, locations: &Locations, findings: &mut Findings) -> Result<()> {
+    let (path, k3) = (install.checkpoint.meta_directory().join("config.json"), pinned::k3());
+    let config = k3.file("config.json").context("the pinned release has a config")?;
+    let is_k3 = has_size(&path, config.bytes) && hash_file(config, &path)? == config.hash;
+    ensure!(is_k3, "this is not {K3}, so its answer is not known.\nLeave out --paris.");
+    let request = Request {
+        prompt: Prompt { ids: FRANCE.0.into(), boundaries: Vec::new() },
+        max_new: Some(1),
+        ..Request::default()
+    };
+    let (options, opened) = (Options::default(), Opened::new(locations, Options::default())?);
+    let run = load(opened.plan_for(&request)?, options.spine)?.generate(
+        request,
+        &AtomicBool::new(false),
+        |_, _| Ok(()),
+    )?;
+    let answer = &run.reply.answers[0];
+    findings.add(
+        "paris",
+        format!("The capital of France is{}", answer.content),
+        json!({ "text": answer.content }),
+    );
+    ensure!(
+        answer.ids() == [FRANCE.1],
+        "the model did not say \" Paris\".\nRun `millrace doctor --verify`; if that passes, please report it."
+    );
+    Ok(())
+}
