@@ -8,7 +8,7 @@ import subprocess
 import time
 
 import pytest
-from harness import BINARY, millrace, wait_until
+from harness import BINARY, ROOT, millrace, wait_until
 from hub import COMMIT, REPOSITORY, Hub
 
 PROMPT = ["--ids=5,6,7", "--max-new=3", "--json"]
@@ -301,12 +301,8 @@ def test_a_dry_run_for_k3_needs_no_network_and_writes_nothing(user):
         sizes["Experts"] == 82_432 * 17_547_264 and sizes["Drafters"] == 7_124_633_450 + 1251 + 3065
     )
     # The 94 shards of text weights, less their headers of 76 MB.
-    table = (
-        line.split("\t")
-        for line in open(os.path.join(os.path.dirname(__file__), "../data/k3-shard-headers.tsv"))
-        .read()
-        .splitlines()[1:95]
-    )
+    lines = (ROOT / "tests/data/k3-shard-headers.tsv").read_text().splitlines()
+    table = (line.split("\t") for line in lines[1:95])
     assert sizes["Trunk"] + sizes["Experts"] == sum(
         int(size) - 8 - int(header) for _, size, header, _ in table
     )
