@@ -17,7 +17,7 @@ use crate::engine::{Opened, Options, Request};
 use crate::install::copier::{Chore, carry_out};
 use crate::install::download::{Check, Fetcher, ShardMap, has_size, hash_file, record_checksums};
 use crate::install::source::{K3, SMALL_FILES, Source};
-use crate::install::{DriveSet, Install, Locations, pinned, targets};
+use crate::install::{DriveSet, Install, Locations, pinned, refuse_failed_shards, targets};
 use crate::io::system::{self, show_bytes};
 use crate::kernels::Kernels;
 use crate::text::Prompt;
@@ -166,6 +166,12 @@ fn model(flags: &Flags, findings: &mut Findings) -> Result<()> {
             "repository": source.as_ref().map(|source| &source.repository), "experts": count, "missing": missing, "with_checksums": summed,
         }),
     );
+    // --verify is about to judge each shard afresh.
+    if let Some(Err(error)) =
+        source.as_ref().filter(|_| !flags.verify).map(|source| refuse_failed_shards(source, &root))
+    {
+        findings.problems.push(error.to_string());
+    }
     let lacking = format!(
         "{missing} experts are on no drive.\nConnect their drive, or run `millrace setup --full`, which fetches only those."
     );

@@ -101,13 +101,18 @@ impl Install {
 }
 
 /// Weights that are known to be wrong never run.
-fn check_download(source: &source::Source, root: &Path, drives: &Drives) -> Result<()> {
+pub fn refuse_failed_shards(source: &source::Source, root: &Path) -> Result<()> {
     if let Some(shard) = source.shards().find(|shard| download::has_failed(root, shard)) {
         anyhow::bail!(
             "{} differs from its published hash, so no answer could be trusted.\nRun `millrace setup --full`, which fetches again only what is bad.",
             shard.name
         );
     }
+    Ok(())
+}
+
+fn check_download(source: &source::Source, root: &Path, drives: &Drives) -> Result<()> {
+    refuse_failed_shards(source, root)?;
     if !source.streams
         && drives.checksums.count() + drives.missing().count() < drives.config.expert_count()
     {

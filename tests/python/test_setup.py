@@ -209,10 +209,10 @@ def test_a_lasting_fault_is_an_error_and_verifies_nothing(user, fault, cause):
     user.hub.fault = lambda name, start, _: fault if name == SHARD and start > 10**5 else None
     output = user.run(*FULL, "--patience=1", status=1)
     assert SHARD in output and cause in output and "The same command" in output
-    assert user.json("doctor", "--json")["model"]["with_checksums"] <= 48, (
-        "only the shard before it"
-    )
+    report = user.json("doctor", "--json", status=int(fault == "corrupt"))
+    assert report["model"]["with_checksums"] <= 48, "only the shard before it"
     if fault == "corrupt":
+        assert SHARD in report["problems"][0]["cause"]
         assert "no answer could be trusted" in user.run("run", *PROMPT, status=1)
     user.hub.fault = lambda *_: None
     user.run(*FULL)
