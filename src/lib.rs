@@ -8,6 +8,7 @@ compile_error!("millrace runs on little-endian Linux and macOS");
 mod bench;
 mod checkpoint;
 mod cli;
+mod draft;
 mod engine;
 mod experts;
 mod install;

@@ -10,6 +10,7 @@ mod locate;
 mod pieces;
 mod shards;
 pub mod synth;
+mod tensor_files;
 pub mod tensors;
 #[cfg(test)]
 pub mod tests;
@@ -32,6 +33,7 @@ pub use expert_directory::ExpertDirectory;
 pub use header::spans_in_header;
 pub use pieces::{ExpertId, Piece, Pieces};
 use shards::Shards;
+pub use tensor_files::TensorFiles;
 use tensors::{Dtype, Tensor};
 
 /// Each tensor as it is stored, by name.

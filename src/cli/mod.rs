@@ -2,6 +2,7 @@
 
 mod chat;
 mod doctor;
+mod draft_flags;
 mod events;
 mod fetch;
 mod interrupt;

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use tempfile::TempDir;
 
+use super::draft_flags::DraftFlags;
 use super::size::{parse_directory_rate, parse_size};
 use super::terminal::{Progress, say};
 use crate::checkpoint::synth::{Layout, Preset, Synth};
@@ -100,6 +101,8 @@ pub struct ModelFlags {
     /// The most that saved states may take on disk [default: 20GB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     states_size: Option<u64>,
+    #[command(flatten)]
+    drafts: DraftFlags,
     /// The most rows in one pass [default: as many as fit, up to 4096]
     #[arg(long, value_name = "N", help_heading = "Diagnosis")]
     pass_rows: Option<NonZero<usize>>,
@@ -129,6 +132,7 @@ impl ModelFlags {
             pass_rows: self.pass_rows.map(NonZero::get),
             keeping: self.states.unwrap_or(usual_keeping),
             states_bytes: self.states_size.unwrap_or(usual.states_bytes),
+            drafts: self.drafts.wishes()?,
         };
         let (demo, mut locations) =
             (self.demo.then(write_demo).transpose()?, self.location.locations()?);
@@ -173,6 +177,9 @@ fn announce(planned: &Planned) {
         plan.cache_slots,
         plan.context,
     ));
+    for found in planned.drafters() {
+        say(&format!("[draft] {}: {}", found.directory.display(), size(found.footprint.fixed)));
+    }
     for (number, drive) in drives.list.iter().enumerate() {
         let (path, held) = (drive.path().display(), drives.experts_on(number).count());
         say(&format!(

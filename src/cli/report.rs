@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::events::nanoseconds;
 use crate::checkpoint::{Config, hex};
-use crate::engine::{Answer, Finish, Options, PlanSummary, Run, Score};
+use crate::engine::{Answer, Drafts, Finish, Options, PlanSummary, Run, Score};
 use crate::experts::DriveReport;
 use crate::install::Drive;
 use crate::io::system::show_bytes;
@@ -109,9 +109,8 @@ impl Report<'_> {
             "prefill_expert_reads": self.run.prefill_reads,
             "trunk_bytes": totals.trunk_bytes,
             "drives": Value::from_iter(self.drives.iter().map(drive)),
-            // Nothing drafts, so none are proposed.
-            "drafts_proposed": 0,
-            "drafts_accepted": 0,
+            "drafts_proposed": reply.drafts.proposed,
+            "drafts_accepted": reply.drafts.accepted,
         })
     }
 
@@ -136,11 +135,14 @@ impl Report<'_> {
     }
 }
 
-/// The name and fields of the event for the run's newest token.
+/// The name and fields of the event for the run's newest pass, once all its tokens have come.
 pub fn step_event(run: &Run) -> (&'static str, Value) {
     let tokens = &run.reply.answers[0].tokens;
-    let (step, duration_ns) = (tokens.len() - 1, nanoseconds(run.step_time));
-    let emitted = [tokens[step].id];
+    let (Drafts { proposed, accepted }, duration_ns) =
+        (run.step_drafts, nanoseconds(run.step_time));
+    let emitted =
+        Vec::from_iter(tokens[tokens.len() - accepted - 1..].iter().map(|token| token.id));
+    let step = tokens.len() - 1 - run.reply.drafts.accepted;
     if step == 0 {
         return (
             "prefill_done",
@@ -151,9 +153,9 @@ pub fn step_event(run: &Run) -> (&'static str, Value) {
         "step": step,
         "duration_ns": duration_ns,
         "emitted_token_ids": emitted,
-        "proposal_candidate_count": 0,
-        "proposed_token_count": 0,
-        "accepted_token_count": 0,
+        "proposal_candidate_count": proposed,
+        "proposed_token_count": proposed,
+        "accepted_token_count": accepted,
         "proposal_memory_rejected": false,
     });
     ("decode_step", fields)
@@ -186,13 +188,17 @@ pub fn stats_line(Run { reply, totals, .. }: &Run, config: &Config, elapsed: Dur
     let speed = rate(generated, elapsed);
     format!(
         "[stats] generated={generated} elapsed={:.3}s speed={speed:.4} token/s ({:.3} s/token) chunks={} \
-         committed_rows={} verify_tx=0 drafts=0/0 layer_passes={} expert_rows={} expert_tiles={}",
+         committed_rows={} verify_tx={} drafts={}/{} layer_passes={} expert_rows={} expert_tiles={}",
         elapsed.as_secs_f64(),
         1.0 / speed,
         totals.passes,
         totals.rows,
+        totals.checks,
+        totals.drafts.accepted,
+        totals.drafts.proposed,
         totals.passes * config.num_hidden_layers,
-        totals.rows * config.expert_layers().len(),
+        (totals.rows + totals.drafts.proposed - totals.drafts.accepted)
+            * config.expert_layers().len(),
         totals.experts.reads + totals.experts.hits,
     )
 }

@@ -122,8 +122,10 @@ impl Run<'_> {
             printer.show(event)?;
             if let Event::Output(Output { token: Some(_), .. }) = event {
                 self.phase = "decode";
-                let (event, fields) = step_event(run);
-                self.events.record(event, || fields);
+                if run.tokens_to_come == 0 {
+                    let (event, fields) = step_event(run);
+                    self.events.record(event, || fields);
+                }
                 if flags.stats {
                     say(&format!("\n{}", stats_line(run, &config, self.started.elapsed())));
                 }

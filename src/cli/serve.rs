@@ -92,7 +92,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     let (body_bytes, memo_bytes) =
         (MOST_BODY_BYTES.min(share) as usize, flags.response_memo_bytes.min(share / 4) as usize);
     // Half as much again covers the ids and replies of open requests.
-    let planned = opened.plan(body_bytes + body_bytes / 2 + memo_bytes)?;
+    let planned = opened.plan(body_bytes + body_bytes / 2 + memo_bytes, true)?;
     let model = if config.dsa_config.is_some() { "kimi-k3.1" } else { "kimi-k3" };
     let settings = Settings {
         model: if is_made_up { "made-up" } else { model }.into(),

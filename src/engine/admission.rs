@@ -1,5 +1,7 @@
 //! Between passes: which streams memory has room for, and the pass that they make.
 
+use std::time::Instant;
+
 use anyhow::Result;
 
 use super::layout::{Line, Span, lay_out};
@@ -41,12 +43,15 @@ impl Engine {
             + self.active.iter().map(to_come).sum::<usize>()
     }
 
-    fn load(&self, with_saved: bool) -> Load {
+    pub(super) fn load(&self, with_saved: bool) -> Load {
         let (config, bytes) = (self.runner.config(), self.bytes(with_saved));
         let positions = self.active.iter().map(|stream| stream.ids.len()).max().unwrap_or(0);
+        let others = self.active.iter().map(|stream| stream.ids.len()).sum::<usize>() - positions;
+        let annexes = others * self.runner.plan.drafters.per_position;
         Load {
             positions,
-            other_bytes: bytes.saturating_sub(footprint::sequence_bytes(config, positions)),
+            other_bytes: bytes.saturating_sub(footprint::sequence_bytes(config, positions))
+                + annexes,
         }
     }
 
@@ -68,6 +73,13 @@ impl Engine {
                 .for_each(|sequence| self.states.save(&newest.ids, sequence));
             self.waiting.push_front(newest);
         }
+        self.join();
+        if !fits(self) {
+            self.release_drafters();
+        }
+    }
+
+    fn join(&mut self) {
         while self.active.len() < MOST_STREAMS.min(self.most_rows)
             && let Some(next) = self.waiting.pop_front()
         {
@@ -154,14 +166,15 @@ impl Engine {
                 && plan.spare_bytes(load.with((cuts + midway) * state), rows).is_some();
             let copy_bytes = (cuts + if leaves_waypoints { midway } else { 0 }) * state;
             let spare_bytes = plan.spare_bytes(load.with(copy_bytes), rows).unwrap_or(0);
+            let held_bytes = self.drafting.hold(spare_bytes);
 
             // Room is made before any state is copied or read. Those about to be restored go last.
             let own_starts = || spans.iter().filter(|span| span.parent.is_none());
             own_starts().for_each(|span| {
                 _ = self.states.mark_used(&self.active[span.line].ids[..span.rows.start])
             });
-            self.shrink_saved(spare_bytes);
-            self.runner.make_room(self.load(true).with(copy_bytes), rows)?;
+            self.shrink_saved(spare_bytes - held_bytes);
+            self.runner.make_room(self.load(true).with(copy_bytes + held_bytes), rows)?;
             if own_starts().all(|span| self.restore(span)) {
                 return Ok((spans, leaves_waypoints));
             }
@@ -187,6 +200,7 @@ impl Engine {
             return Ok(None);
         }
         let (spans, leaves_waypoints) = self.spans()?;
+        let (drafts, started) = (self.draft(&spans)?, Instant::now());
         let start = |span: &Span| {
             let stream = &mut self.active[span.line];
             stream.cached.get_or_insert(span.rows.start);
@@ -196,12 +210,25 @@ impl Engine {
             )
         };
         let starts: Vec<Start<Cpu>> = spans.iter().map(start).collect();
-        let extension = |(span, start): (&Span, _)| {
-            let stream = &self.active[span.line];
-            let logits = span.rows.end.saturating_sub(stream.first_needed().max(span.rows.start));
-            Extension { start, ids: &stream.ids[span.rows.clone()], logits }
+        let ids = |(span, drafts): (&Span, &Vec<u32>)| {
+            [&self.active[span.line].ids[span.rows.clone()], drafts].concat()
         };
-        let pass = self.runner.start_pass(spans.iter().zip(starts).map(extension).collect())?;
-        Ok(Some(Running { pass, spans, leaves_waypoints, failures: 0 }))
+        let ids = Vec::from_iter(spans.iter().zip(&drafts).map(ids));
+        let extension = |(index, start): (usize, _)| {
+            let (Span { line, rows, .. }, drafts) = (&spans[index], drafts[index].len());
+            let logits = rows.end.saturating_sub(self.active[*line].first_needed().max(rows.start));
+            Extension { start, ids: &ids[index], logits: logits + drafts, drafts }
+        };
+        let pass =
+            self.runner.start_pass(starts.into_iter().enumerate().map(extension).collect())?;
+        Ok(Some(Running {
+            pass,
+            spans,
+            drafts,
+            taps: Vec::new(),
+            started,
+            leaves_waypoints,
+            failures: 0,
+        }))
     }
 }

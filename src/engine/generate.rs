@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{Engine, Event, Output, Reply, Request, Totals};
+use super::{Drafts, Engine, Event, Output, Reply, Request, Totals};
 
 /// A reply so far, with what it has cost.
 pub struct Run {
@@ -15,8 +15,12 @@ pub struct Run {
     /// Zero unless the whole prompt was processed.
     pub prefill_time: Duration,
     pub decode_time: Duration,
-    /// That of the newest token.
+    /// That of the pass that gave the newest token.
     pub step_time: Duration,
+    /// What that pass checked...
+    pub step_drafts: Drafts,
+    /// ...and how many of its tokens are still to come.
+    pub tokens_to_come: usize,
 }
 
 impl Engine {
@@ -36,9 +40,12 @@ impl Engine {
             prefill_time: zero,
             decode_time: zero,
             step_time: zero,
+            step_drafts: Drafts::default(),
+            tokens_to_come: 0,
         };
         let (before, mut step_started) = (self.totals(), Instant::now());
         let id = self.submit(Request { supersedes: true, ..request })?;
+        let mut checked = None;
         while !run.reply.is_complete() {
             let is_interrupted = interrupt.load(Ordering::Relaxed);
             let events = if is_interrupted {
@@ -47,7 +54,13 @@ impl Engine {
                 self.step().into_iter().map(|(_, event)| event).collect()
             };
             for event in events {
-                if let Event::Output(Output { choice: 0, .. }) = event {
+                if let Event::Checked(drafts) = event {
+                    checked = Some(drafts);
+                } else if let (Event::Output(_), 1..) = (&event, run.tokens_to_come) {
+                    run.tokens_to_come -= 1;
+                } else if let Event::Output(Output { choice: 0, .. }) = event {
+                    run.step_drafts = checked.take().unwrap_or_default();
+                    run.tokens_to_come = run.step_drafts.accepted;
                     run.totals = self.totals().since(&before);
                     run.step_time = std::mem::replace(&mut step_started, Instant::now()).elapsed();
                     match run.reply.answers[0].tokens.len() {
@@ -74,6 +87,11 @@ impl Totals {
         Self {
             passes: self.passes - earlier.passes,
             rows: self.rows - earlier.rows,
+            checks: self.checks - earlier.checks,
+            drafts: Drafts {
+                proposed: self.drafts.proposed - earlier.drafts.proposed,
+                accepted: self.drafts.accepted - earlier.drafts.accepted,
+            },
             experts: self.experts - earlier.experts,
             trunk_bytes: self.trunk_bytes - earlier.trunk_bytes,
         }

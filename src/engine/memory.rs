@@ -8,6 +8,7 @@ use anyhow::{Result, bail};
 
 use super::trunk::{self, Residency};
 use crate::checkpoint::Config;
+use crate::draft::Footprint;
 use crate::experts::{Experts, Room};
 use crate::io::system::{self, show_bytes};
 use crate::kernels::{Cpu, Precision, Widths};
@@ -32,6 +33,8 @@ pub struct MemoryPlan {
     pub residency: Residency,
     /// The process as it was, the least of the trunk, and the buffers of reads in flight.
     fixed_bytes: usize,
+    /// They give way to a request that needs their memory, so they never shorten the context.
+    pub drafters: Footprint,
     pressure: Pressure,
 }
 
@@ -170,6 +173,7 @@ impl MemoryPlan {
             fixed_bytes: process + trunk_bytes - residency.streamed_bytes(0)
                 + residency.least_bytes(),
             residency,
+            drafters: Footprint::default(),
             pressure: Pressure { air_bytes: 0, ceded_bytes: 0, checked: Instant::now() },
         }
     }
@@ -195,6 +199,11 @@ impl MemoryPlan {
 
     /// With the least of the trunk in memory.
     fn bytes_without_cache(&self, load: Load, rows: usize) -> usize {
+        let Footprint { fixed, per_row, per_position } = self.drafters;
+        self.least_bytes(load, rows) + fixed + rows * per_row + load.positions * per_position
+    }
+
+    fn least_bytes(&self, load: Load, rows: usize) -> usize {
         // Embeddings pass through the heap on their way into a tile.
         let bookkeeping = rows * self.config.num_experts_per_token * CHOICE_BYTES
             + rows.min(256) * self.config.hidden_size * 8;
@@ -209,6 +218,24 @@ impl MemoryPlan {
         self.fixed_bytes += bytes;
     }
 
+    /// What so many drafts add to a pass of `rows`.
+    pub fn draft_bytes(&self, rows: usize, drafts: usize) -> usize {
+        let bytes = |rows| self.bytes_without_cache(Load::LEAST, rows);
+        bytes(rows + drafts) - bytes(rows) + footprint::draft_bytes(&self.config, drafts)
+    }
+
+    /// What a drafter may take. Unasked, that is a small part of what is spare, and nothing of a trunk
+    /// that fits.
+    pub fn room_for_drafter(&self, load: Load, is_asked_for: bool) -> usize {
+        let spare = self.spare_bytes(load, 1).unwrap_or(0);
+        let beside_trunk = spare.checked_sub(self.rest_of_trunk_bytes()).unwrap_or(spare);
+        if is_asked_for { spare } else { beside_trunk.min(spare / 4) }
+    }
+
+    fn rest_of_trunk_bytes(&self) -> usize {
+        self.residency.streamed_bytes(0) - self.residency.least_bytes()
+    }
+
     /// What is left beside the least of the trunk and no cache; `None` if even that does not fit.
     pub fn spare_bytes(&self, load: Load, rows: usize) -> Option<usize> {
         self.limit_bytes.checked_sub(self.bytes_without_cache(load, rows))
@@ -217,7 +244,7 @@ impl MemoryPlan {
     /// Whether requests should share a pass at this load. They may take the cache, but not push out a
     /// trunk that would fit: all of them would slow down.
     pub fn has_room_to_share(&self, load: Load, rows: usize) -> bool {
-        let whole = self.residency.streamed_bytes(0) - self.residency.least_bytes();
+        let whole = self.rest_of_trunk_bytes();
         let trunk_fits = self.spare_bytes(Load::LEAST, rows).is_some_and(|spare| spare >= whole);
         self.spare_bytes(load.with(self.pressure.ceded_bytes), rows)
             .is_some_and(|spare| spare >= whole || !trunk_fits)
@@ -251,15 +278,14 @@ impl MemoryPlan {
 
     /// The longest that a sequence can grow, by which time the cache is gone and the trunk streams.
     pub fn context(&self, other_bytes: usize) -> usize {
-        let fits = |positions| {
-            self.bytes_without_cache(Load { positions, other_bytes }, 1) <= self.limit_bytes
-        };
+        let fits =
+            |positions| self.least_bytes(Load { positions, other_bytes }, 1) <= self.limit_bytes;
         largest(self.config.max_position_embeddings, fits)
     }
 }
 
 /// The largest number up to `most` that `fits`, which holds for all smaller ones too; else zero.
-fn largest(most: usize, fits: impl Fn(usize) -> bool) -> usize {
+pub fn largest(most: usize, fits: impl Fn(usize) -> bool) -> usize {
     let (mut low, mut high) = (0, most);
     while low < high {
         let middle = (low + high).div_ceil(2);
@@ -341,6 +367,26 @@ mod tests {
         assert!((128..4000).contains(&tight.widest_pass(load(4000))));
         assert_eq!(tight.widest_pass(load(tight.context(0))), 1);
         assert_eq!(tight.widest_pass(load(tight.context(0) + 1)), 0);
+    }
+
+    #[test]
+    fn a_drafter_takes_cache_but_neither_context_nor_a_trunk_that_fits() {
+        let dspark = 2_600_000_000;
+        let fits = |gigabytes, is_asked_for| {
+            plan(gigabytes).room_for_drafter(load(1000), is_asked_for) >= dspark
+        };
+        assert_eq!(
+            [8.0, 32.0, 62.0, 96.0].map(|gigabytes| fits(gigabytes, false)),
+            [false, true, false, true]
+        );
+        assert!(fits(62.0, true));
+        let mut tight = plan(16.0);
+        let (context, spare) = (tight.context(0), tight.spare_bytes(load(1), 1).unwrap());
+        tight.drafters.fixed = dspark;
+        assert_eq!(
+            (tight.context(0), tight.spare_bytes(load(1), 1)),
+            (context, Some(spare - dspark))
+        );
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Carries any number of requests through shared passes, a layer at a time.
 
 mod admission;
+mod drafting;
 mod generate;
 mod layout;
 mod logits;
@@ -18,6 +19,7 @@ mod trunk;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::Result;
 
@@ -27,6 +29,7 @@ use crate::install::Drive;
 use crate::kernels::Cpu;
 use crate::model::Pass;
 use crate::text::Vocabulary;
+use drafting::Drafting;
 pub use generate::Run;
 use layout::Span;
 pub use logits::Score;
@@ -34,7 +37,7 @@ pub use memory::PlanSummary;
 pub use open::{Opened, Options, Planned};
 #[cfg(test)]
 pub use request::End;
-pub use request::{Answer, Event, Finish, Mode, Output, Reply, Request};
+pub use request::{Answer, Drafts, Event, Finish, Mode, Output, Reply, Request};
 use runner::Runner;
 pub use sampling::{Sampling, fresh_seed};
 pub use service::{Service, Ticket};
@@ -49,7 +52,11 @@ type Events = Vec<(RequestId, Event)>;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
     pub passes: usize,
+    /// Without the drafts that were rejected.
     pub rows: usize,
+    /// Passes that checked drafts.
+    pub checks: usize,
+    pub drafts: Drafts,
     pub experts: Counts,
     /// Read after loading, because the trunk does not fit.
     pub trunk_bytes: u64,
@@ -59,6 +66,11 @@ struct Running {
     pass: Pass<Cpu>,
     /// One for each of its extensions. Their lines are places among the active streams.
     spans: Vec<Span>,
+    /// For each span, the drafts that follow it.
+    drafts: Vec<Vec<u32>>,
+    /// The running sums after each layer so far that a drafter reads.
+    taps: Vec<Vec<f32>>,
+    started: Instant,
     /// Whether memory has room to save the streams that stop within their prompt.
     leaves_waypoints: bool,
     /// After one, it waits for a request that has a use for it.
@@ -69,6 +81,7 @@ pub struct Engine {
     runner: Runner,
     vocabulary: Arc<Vocabulary>,
     states: States,
+    drafting: Drafting,
     /// In order of arrival. They keep their places while a pass is running.
     active: Vec<Stream>,
     waiting: VecDeque<Stream>,
@@ -175,6 +188,11 @@ impl Engine {
             (self.runner.config().num_hidden_layers, self.running.as_mut().expect("just seen"));
         self.runner.advance(&mut running.pass)?;
         running.failures = 0;
+        if self.drafting.team.taps().contains(&(running.pass.layers_done() - 1)) {
+            running.taps.push(
+                running.pass.running_sums(&self.runner.cpu, self.runner.config().hidden_size)?,
+            );
+        }
         let is_done = running.pass.layers_done() == layers;
         self.report_progress(events);
         self.running.take_if(|_| is_done).map_or(Ok(()), |running| self.finish(running, events))
@@ -230,26 +248,66 @@ impl Engine {
         }
     }
 
-    fn finish(
+    /// Gives each stream its logits, up to its first wrong draft. Returns how many drafts each span keeps.
+    fn take_logits(
         &mut self,
-        Running { pass, spans, leaves_waypoints, .. }: Running,
+        Running { pass, spans, drafts, .. }: &Running,
         events: &mut Events,
-    ) -> Result<()> {
-        let (mut failed, active) = (Vec::new(), &mut self.active);
-        let sequences =
-            pass.finish(&self.runner.model, &self.runner.cpu, |span, position, logits| {
+    ) -> Result<Vec<usize>> {
+        let (mut failed, mut taken, active) =
+            (Vec::new(), vec![Vec::new(); spans.len()], &mut self.active);
+        let read =
+            pass.read_logits(&self.runner.model, &self.runner.cpu, |span, position, logits| {
                 let stream = &mut active[spans[span].line];
-                let id = stream.id;
-                if !stream.is_over
+                let stands = position
+                    .checked_sub(spans[span].rows.end)
+                    .is_none_or(|draft| stream.ids.get(position) == Some(&drafts[span][draft]));
+                if stands
+                    && !stream.is_over
                     && let Err(error) =
-                        stream.take(position, logits, |event| events.push((id, event)))
+                        stream.take(position, logits, |event| taken[span].push(event))
                 {
-                    failed.push((id, error));
+                    failed.push((stream.id, error));
                 }
-            })?;
+            });
+        let mut accepted = Vec::new();
+        for ((span, drafts), taken) in spans.iter().zip(drafts).zip(taken) {
+            let id = self.active[span.line].id;
+            let checked = Drafts {
+                proposed: drafts.len(),
+                accepted: taken.len().saturating_sub(1).min(drafts.len()),
+            };
+            events.extend(
+                (checked.proposed > 0 && !taken.is_empty())
+                    .then_some((id, Event::Checked(checked))),
+            );
+            events.extend(taken.into_iter().map(|event| (id, event)));
+            self.totals.drafts.add(checked);
+            accepted.push(checked.accepted);
+        }
         failed.iter().for_each(|(id, error)| self.fail(*id, error, events));
+        read.map(|()| accepted)
+    }
+
+    fn finish(&mut self, running: Running, events: &mut Events) -> Result<()> {
+        let is_decoding = running
+            .spans
+            .iter()
+            .all(|span| span.rows.len() == 1 && !self.active[span.line].is_in_prompt());
+        let accepted = self.take_logits(&running, events)?;
+        let Running { pass, spans, drafts, taps, started, leaves_waypoints, .. } = running;
+        let mut sequences = pass.finish(&self.runner.model, &self.runner.cpu, &accepted);
+        let (rows, drafted) = (
+            spans.iter().map(|span| span.rows.len()).sum::<usize>(),
+            drafts.iter().map(Vec::len).sum::<usize>(),
+        );
+        if is_decoding {
+            self.drafting.team.learn_cost(rows + drafted, started.elapsed());
+        }
+        self.show_drafters(&spans, &drafts, &taps, &mut sequences);
         self.totals.passes += 1;
-        self.totals.rows += spans.iter().map(|span| span.rows.len()).sum::<usize>();
+        self.totals.checks += usize::from(drafted > 0);
+        self.totals.rows += rows + accepted.iter().sum::<usize>();
 
         for (index, (span, sequence)) in spans.iter().zip(sequences).enumerate() {
             let stream = &mut self.active[span.line];

@@ -7,12 +7,14 @@ use std::time::Instant;
 
 use anyhow::Result;
 
+use super::drafting::{self, Drafting};
 use super::memory::{Load, MemoryPlan, PlanSummary};
 use super::runner::Runner;
 use super::states::{Keeping, States};
 use super::trunk::Trunk;
-use super::{Engine, Request, Totals};
+use super::{Engine, Mode, Request, Totals};
 use crate::checkpoint::{Config, synth};
+use crate::draft::{Found, Team, Wishes};
 use crate::experts::Experts;
 use crate::install::download::OnDemand;
 use crate::install::{Drives, Install, Locations};
@@ -32,6 +34,7 @@ pub struct Options {
     pub keeping: Keeping,
     /// The cap on saved states on disk.
     pub states_bytes: u64,
+    pub drafts: Wishes,
 }
 
 impl Default for Options {
@@ -45,6 +48,7 @@ impl Default for Options {
             pass_rows: None,
             keeping: Keeping::Off,
             states_bytes: 20_000_000_000,
+            drafts: Wishes::NONE,
         }
     }
 }
@@ -98,7 +102,8 @@ impl Opened {
     pub fn plan_for(self, request: &Request) -> Result<Planned> {
         request.check(self.config(), self.config().max_position_embeddings)?;
         let (load, drives) = (request.load(), self.install.drives.list.len());
-        let plan = self.options.plan(self.config(), drives, load)?;
+        let mut plan = self.options.plan(self.config(), drives, load)?;
+        let drafters = self.drafters(&mut plan, load, request.mode == Mode::Raw)?;
         let room = plan.context(load.other_bytes) + 1 - load.positions;
         if request.max_new.is_some_and(|max_new| max_new > room) {
             tracing::warn!(
@@ -106,24 +111,34 @@ impl Opened {
             );
         }
         let rows = load.positions.saturating_add(request.max_new.unwrap_or(usize::MAX));
-        Ok(Planned { opened: self, plan, load, rows })
+        Ok(Planned { opened: self, plan, drafters, load, rows })
+    }
+
+    /// Those that the plan can spare, which it then counts.
+    fn drafters(&self, plan: &mut MemoryPlan, load: Load, may_be_raw: bool) -> Result<Vec<Found>> {
+        let (root, Options { drafts, spine, .. }) =
+            (self.install.checkpoint.directory(), &self.options);
+        let found = drafts.find(root, self.config(), *spine, may_be_raw)?;
+        Ok(found.into_iter().filter(|found| drafting::afford(plan, load, found)).collect())
     }
 
     /// For requests to come. `other_bytes` are set aside for the caller.
-    pub fn plan(self, other_bytes: usize) -> Result<Planned> {
+    pub fn plan(self, other_bytes: usize, may_be_raw: bool) -> Result<Planned> {
         let mut plan = self.options.plan(
             self.config(),
             self.install.drives.list.len(),
             Load::LEAST.with(other_bytes),
         )?;
         plan.set_aside(other_bytes);
-        Ok(Planned { opened: self, plan, load: Load::LEAST, rows: usize::MAX })
+        let drafters = self.drafters(&mut plan, Load::LEAST, may_be_raw)?;
+        Ok(Planned { opened: self, plan, drafters, load: Load::LEAST, rows: usize::MAX })
     }
 }
 
 pub struct Planned {
     opened: Opened,
     plan: MemoryPlan,
+    drafters: Vec<Found>,
     load: Load,
     /// The most that will ever pass through.
     rows: usize,
@@ -132,6 +147,10 @@ pub struct Planned {
 impl Planned {
     pub fn summary(&self) -> PlanSummary {
         self.plan.summary(self.load)
+    }
+
+    pub fn drafters(&self) -> &[Found] {
+        &self.drafters
     }
 
     pub fn drives(&self) -> &Drives {
@@ -143,12 +162,23 @@ impl Planned {
     pub fn load(self, loading: impl Fn(f64), reserving: impl Fn(f64) + Sync) -> Result<Engine> {
         let Self {
             opened: Opened { install, vocabulary, cpu, options, .. },
-            plan,
+            mut plan,
+            drafters,
             load,
             rows: all_rows,
         } = self;
         let (config, most_rows) =
             (&install.checkpoint.config, options.pass_rows.unwrap_or(usize::MAX));
+        // A wrong draft would cost a download.
+        let is_streaming =
+            install.streams_from.is_some() && install.drives.missing().next().is_some();
+        let wishes = if is_streaming && !options.drafts.is_explicit {
+            &Wishes::NONE
+        } else {
+            &options.drafts
+        };
+        let team = Team::load(wishes, drafters, &cpu, &vocabulary);
+        plan.drafters = team.footprint();
         let rows = plan.widest_pass(load).min(most_rows).min(load.positions);
         let (residency, kept) = (plan.residency.clone(), plan.split(load, rows).kept);
         let mut experts = Experts::new(Arc::clone(&install.drives), options.reader)?;
@@ -188,6 +218,7 @@ impl Planned {
             runner,
             vocabulary,
             states,
+            drafting: Drafting::new(team),
             active: Vec::new(),
             waiting: VecDeque::new(),
             running: None,

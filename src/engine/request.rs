@@ -111,6 +111,19 @@ pub struct Output {
     pub end: Option<End>,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Drafts {
+    pub proposed: usize,
+    pub accepted: usize,
+}
+
+impl Drafts {
+    pub fn add(&mut self, more: Self) {
+        self.proposed += more.proposed;
+        self.accepted += more.accepted;
+    }
+}
+
 /// A request is over when each choice has had its end, or with `Failed`.
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -120,6 +133,8 @@ pub enum Event {
         done: f64,
     },
     PromptScore(Score),
+    /// A pass has checked drafts of one choice. Its tokens follow: the accepted ones and one more.
+    Checked(Drafts),
     Output(Output),
     Failed(String),
 }
@@ -145,6 +160,7 @@ impl Answer {
 #[derive(Clone, Debug)]
 pub struct Reply {
     pub cached_tokens: usize,
+    pub drafts: Drafts,
     pub prompt_scores: Vec<Score>,
     pub answers: Vec<Answer>,
 }
@@ -153,6 +169,7 @@ impl Reply {
     pub fn new(choices: usize) -> Self {
         Self {
             cached_tokens: 0,
+            drafts: Drafts::default(),
             prompt_scores: Vec::new(),
             answers: vec![Answer::default(); choices],
         }
@@ -167,6 +184,7 @@ impl Reply {
         match event {
             Event::Prompt { cached, .. } => self.cached_tokens = *cached,
             Event::PromptScore(score) => self.prompt_scores.push(score.clone()),
+            Event::Checked(drafts) => self.drafts.add(*drafts),
             Event::Failed(message) => bail!("{message}"),
             Event::Output(Output { choice, token, deltas, end }) => {
                 let answer = &mut self.answers[*choice];

@@ -35,13 +35,15 @@ impl Runner {
 
     /// The trunk comes last, since only it grows at once.
     pub fn make_room(&mut self, load: Load, rows: usize) -> Result<()> {
-        self.room_for = (load, rows);
+        let (_, rows_before) = std::mem::replace(&mut self.room_for, (load, rows));
         let (Split { kept, room }, config) = (self.plan.split(load, rows), self.config());
         let token_bytes = config.expert_layers().len()
             * config.num_experts_per_token
             * Experts::slot_bytes(config);
         self.experts.set_drives_busy(self.plan.residency.streamed_bytes(kept) > token_bytes / 4);
-        self.cpu.prepare(rows);
+        if rows != rows_before {
+            self.cpu.prepare(rows);
+        }
         self.experts.resize(room);
         self.trunk.resize(kept)
     }

@@ -152,7 +152,7 @@ impl Worker {
                     client.open_choices -= usize::from(end.is_some());
                 }
                 Event::Failed(_) => client.open_choices = 0,
-                Event::Prompt { .. } | Event::PromptScore(_) => {}
+                Event::Prompt { .. } | Event::PromptScore(_) | Event::Checked(_) => {}
             }
             (client.sink)(event);
             if client.open_choices == 0 {

@@ -7,6 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::logits::Score;
 use super::request::{End, Event, Finish, Mode, Output, Request, Token};
+use crate::draft::Proposals;
 use crate::kernels::Cpu;
 use crate::model::Sequence;
 use crate::text::{Decoder, Delta, Guide, ReplyParser, Stops, Vocabulary};
@@ -34,12 +35,14 @@ pub struct Stream {
     pub is_over: bool,
     /// The most positions that it may reach.
     context: usize,
+    /// What the drafters last guessed, until it has been compared with what came.
+    pub proposals: Proposals,
     /// Prompt positions whose score has been reported or is not wanted.
     scored: usize,
     vocabulary: Arc<Vocabulary>,
     reader: Reader,
     stops: Stops,
-    guide: Option<Guide>,
+    pub guide: Option<Guide>,
     logits_hash: Sha256,
 }
 
@@ -62,6 +65,7 @@ impl Stream {
             waypoint: None,
             is_over: false,
             context,
+            proposals: Proposals::default(),
             scored: if wants_scores { 0 } else { request.prompt.ids.len() },
             vocabulary: Arc::clone(vocabulary),
             reader: match request.mode {
@@ -87,6 +91,15 @@ impl Stream {
     /// The first position whose logits are needed. It cannot start from a state beyond that.
     pub fn first_needed(&self) -> usize {
         if self.scored < self.prompt_length() { self.scored } else { self.ids.len() - 1 }
+    }
+
+    /// How many drafts could be accepted before it reaches a limit.
+    pub fn room_for_drafts(&self) -> usize {
+        let last = self
+            .request
+            .max_new
+            .map_or(usize::MAX, |most| most.saturating_add(self.prompt_length()) - 1);
+        last.min(self.context).saturating_sub(self.ids.len())
     }
 
     /// Takes the logits after `position`, which is [`Stream::first_needed`].

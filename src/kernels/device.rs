@@ -69,6 +69,8 @@ pub trait Device: Sync {
 
     /// Appends an entry for each of `rows`: that row of all `parts`, end to end.
     fn remember(&self, history: &mut Self::History, parts: &[&Self::Rows], rows: Range<usize>);
+    /// Drops all entries but the first `positions`.
+    fn forget(&self, history: &mut Self::History, positions: usize);
     /// Multi-head attention over latents: for each head, `Σ softmax(query · entry) · latent`.
     fn attend(&self, queries: &Queries<Self::Rows>, pasts: &[Past<Self::History>]) -> Self::Rows;
 

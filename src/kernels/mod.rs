@@ -9,7 +9,7 @@ mod sets;
 #[cfg(test)]
 pub mod testing;
 
-pub use cpu::{Cpu, Widths};
+pub use cpu::{Cpu, History, Rows, Widths};
 pub use device::*;
 pub use formats::{BLOCK, Mxfp4Runs, PANEL, bf16_to_f32};
 pub use matrix::{Matrix, Precision};

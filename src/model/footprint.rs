@@ -50,6 +50,16 @@ pub fn position_bytes(config: &Config) -> usize {
     sequence_bytes(config, 1) - sequence_bytes(config, 0)
 }
 
+/// What a pass holds for so many drafts besides their rows: their KDA inputs in lists that grow by
+/// doubling, their attention entries, and one copy of one layer's state.
+pub fn draft_bytes(config: &Config, drafts: usize) -> usize {
+    let shape = kda::shape(config);
+    let layers = (0..config.num_hidden_layers).filter(|&layer| !config.is_mla(layer)).count();
+    let inputs = 2 * layers * shape.heads * (4 * shape.head_dim + 1);
+    let copy = drafts.min(1) * shape.heads * shape.state_per_head();
+    (drafts * inputs + copy) * size_of::<f32>() + drafts * position_bytes(config)
+}
+
 /// The tiles that the layers make, each width as often as it is alive at once.
 pub fn widths(config: &Config) -> Widths {
     let (hidden, latent) = (config.hidden_size, config.routed_expert_hidden_size);

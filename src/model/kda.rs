@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::sequence::Runs;
 use super::source::{Weights, transposed};
 use super::spine::{Slot, Spine};
+use super::tentative::Tentative;
 use crate::checkpoint::Config;
 use crate::kernels::{DeltaInputs, DeltaShape, DeltaWeights, Device};
 
@@ -13,7 +14,7 @@ pub struct Kda<D: Device> {
     f_a_proj: Slot,
     f_b_proj: Slot,
     b_proj: Slot,
-    rule: DeltaWeights<D::Vector>,
+    pub(super) rule: DeltaWeights<D::Vector>,
     o_norm: D::Vector,
     g_proj: Slot,
     o_proj: Slot,
@@ -52,17 +53,32 @@ impl<D: Device> Kda<D> {
         })
     }
 
-    pub fn forward(&self, d: &D, w: &Spine<D>, x: &D::Rows, mut runs: Runs<D>) -> D::Rows {
-        let shape = self.rule.shape;
+    pub fn forward(
+        &self,
+        d: &D,
+        w: &Spine<D>,
+        x: &D::Rows,
+        mut runs: Runs<D>,
+        tentative: &mut Tentative<D>,
+    ) -> D::Rows {
+        let (shape, layer) = (self.rule.shape, runs.layer);
         let inputs = DeltaInputs {
             qkv: self.qkv_proj.map(|projection| d.linear(&w[projection], x)),
             f: d.linear(&w[self.f_b_proj], &d.linear(&w[self.f_a_proj], x)),
             beta: d.linear(&w[self.b_proj], x),
         };
         let mut o = d.zeros(runs.rows(), shape.heads * shape.head_dim);
-        runs.advance(|rows, state| {
+        runs.advance(|run, state| {
             let state = state.delta.get_or_insert_with(|| d.delta_state(shape));
-            d.delta_rule(&self.rule, &inputs, rows, state, &mut o);
+            let firm = run.rows.start..run.rows.end - run.drafts;
+            if !firm.is_empty() {
+                d.delta_rule(&self.rule, &inputs, firm.clone(), state, &mut o);
+            }
+            if run.drafts > 0 {
+                let drafts = firm.end..run.rows.end;
+                let copy = tentative.note(d, (run.sequence, layer), state, &inputs, drafts.clone());
+                d.delta_rule(&self.rule, &inputs, drafts, copy, &mut o);
+            }
         });
         drop(inputs);
         let o = d.gate(d.rms_norm(&o, &self.o_norm, self.epsilon), &d.linear(&w[self.g_proj], x));

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod annex;
 mod feed_forward;
 pub mod footprint;
 mod kda;
@@ -12,19 +13,21 @@ mod sequence;
 mod snapshot;
 mod source;
 mod spine;
+mod tentative;
 
 use anyhow::Result;
 
 use crate::checkpoint::{Config, tensors};
 use crate::kernels::{Device, Precision};
+pub use annex::Annex;
 use feed_forward::{Mlp, Moe};
 use kda::Kda;
 use mla::Mla;
 pub use pass::{Extension, Pass, Start};
 use residual::Tap;
 pub use sequence::Sequence;
-pub use source::Source;
 use source::Weights;
+pub use source::{Source, transposed};
 pub use spine::{Spine, spine_tensors};
 
 pub struct Model<D: Device> {
@@ -69,6 +72,10 @@ impl<D: Device> Model<D> {
             output: Tap::new(&weights(None), "output_attn_res", "norm")?,
             lm_head: device.matrix(source.matrix(tensors::HEAD)?),
         })
+    }
+
+    pub fn head(&self) -> &D::Matrix {
+        &self.lm_head
     }
 
     pub fn new_sequence(&self) -> Sequence<D> {

@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::feed_forward::Tiles;
 use super::residual::Stream;
 use super::sequence::{Run, Runs, Sequence};
+use super::tentative::Tentative;
 use super::{Attention, FeedForward, Layer, Model, Spine};
 use crate::experts::Experts;
 use crate::kernels::{Device, non_finite};
@@ -22,6 +23,9 @@ pub struct Extension<'a, D: Device> {
     pub ids: &'a [u32],
     /// How many of the last positions need logits.
     pub logits: usize,
+    /// How many of the last ids are drafts, which [`Pass::finish`] may take back: not all of them, and
+    /// no more than a tile. Nothing may fork from an extension that has any.
+    pub drafts: usize,
 }
 
 /// It owns its sequences until it has finished, so none can be used half advanced. It may be put
@@ -30,8 +34,11 @@ pub struct Pass<D: Device> {
     sequences: Vec<Sequence<D>>,
     tiles: Vec<Tile<D>>,
     wanted: Vec<Wanted>,
-    /// Each sequence's, ascending.
+    /// Each sequence's last before its drafts, ascending.
     last_rows: Vec<usize>,
+    /// For each sequence.
+    drafts: Vec<usize>,
+    tentative: Tentative<D>,
     rows: usize,
     layer: usize,
     /// Whether `layer` has had its attention, which changes the sequences and must not be repeated.
@@ -62,8 +69,10 @@ impl<D: Device> Pass<D> {
         let (mut sequences, mut wanted, mut all_ids) =
             (Vec::<Sequence<D>>::new(), Vec::new(), Vec::new());
         let (mut runs, mut last_rows) = (Vec::<Vec<Run>>::new(), Vec::new());
-        for (index, Extension { start, ids, logits }) in extensions.into_iter().enumerate() {
-            assert!(!ids.is_empty() && logits <= ids.len());
+        let all_drafts = Vec::from_iter(extensions.iter().map(|extension| extension.drafts));
+        for (index, Extension { start, ids, logits, drafts }) in extensions.into_iter().enumerate()
+        {
+            assert!(drafts < ids.len() && drafts <= d.tile_rows() && logits <= ids.len());
             let (mut sequence, mut forks) = match start {
                 Start::From(sequence) => (sequence, None),
                 Start::ForkOf(parent) => (
@@ -87,6 +96,7 @@ impl<D: Device> Pass<D> {
                     sequence: index,
                     rows: first..first + count,
                     first_position: sequence.positions,
+                    drafts: (row + count).saturating_sub(end - drafts).min(count),
                     forks: forks.take(),
                 });
                 sequence.positions += count;
@@ -94,7 +104,7 @@ impl<D: Device> Pass<D> {
             }
             all_ids.extend_from_slice(ids);
             sequences.push(sequence);
-            last_rows.push(end - 1);
+            last_rows.push(end - drafts - 1);
         }
         let tile = |(runs, ids)| {
             Ok(Tile { runs, stream: Stream::new(d.upload(&embed(ids)?, model.config.hidden_size)) })
@@ -107,6 +117,8 @@ impl<D: Device> Pass<D> {
             tiles,
             wanted,
             last_rows,
+            drafts: all_drafts,
+            tentative: Tentative::default(),
             rows: all_ids.len(),
             layer: 0,
             attended: false,
@@ -145,7 +157,7 @@ impl<D: Device> Pass<D> {
             }
             let runs = Runs { runs, sequences: &mut self.sequences, layer: self.layer };
             let out = match &layer.attention {
-                Attention::Kda(kda) => kda.forward(d, w, &x, runs),
+                Attention::Kda(kda) => kda.forward(d, w, &x, runs, &mut self.tentative),
                 Attention::Mla(mla) => mla.forward(d, w, &x, runs),
             };
             stream.add(d, out);
@@ -195,13 +207,13 @@ impl<D: Device> Pass<D> {
     }
 
     /// After the last layer: shows `visit` the extension, position and logits of each row that
-    /// needs them, in order, and returns the sequences.
-    pub fn finish(
-        self,
+    /// needs them, in order.
+    pub fn read_logits(
+        &self,
         model: &Model<D>,
         d: &D,
         mut visit: impl FnMut(usize, usize, &[f32]) + Send,
-    ) -> Result<Vec<Sequence<D>>> {
+    ) -> Result<()> {
         assert_eq!(self.layer, model.layers.len(), "a pass finishes after its last layer");
         let tile_of = |wanted: &Wanted| wanted.row / d.tile_rows();
         d.compute(self.rows, || {
@@ -219,17 +231,28 @@ impl<D: Device> Pass<D> {
                 anyhow::ensure!(finite, non_finite("logits"));
             }
             Ok(())
-        })?;
-        Ok(self.sequences)
+        })
     }
 
-    /// The running sum of every row, end to end.
-    #[cfg(test)]
-    pub fn running_sums(&self, d: &D) -> Vec<f32> {
-        let mut sums = Vec::new();
-        for tile in &self.tiles {
-            d.download(tile.stream.sum().unwrap(), |_, row| sums.extend(row)).unwrap();
+    /// The sequences, each with as many of its drafts as `accepted` says.
+    pub fn finish(mut self, model: &Model<D>, d: &D, accepted: &[usize]) -> Vec<Sequence<D>> {
+        d.compute(self.rows, || {
+            for (index, sequence) in self.sequences.iter_mut().enumerate() {
+                if self.drafts[index] > 0 {
+                    sequence.positions -= self.drafts[index] - accepted[index];
+                    self.tentative.settle(model, d, index, sequence, accepted[index]);
+                }
+            }
+        });
+        self.sequences
+    }
+
+    /// After a layer: the running sum of every row, end to end.
+    pub fn running_sums(&self, d: &D, hidden: usize) -> Result<Vec<f32>> {
+        let mut sums = Vec::with_capacity(self.rows * hidden);
+        for sum in self.tiles.iter().flat_map(|tile| tile.stream.sum()) {
+            d.download(sum, |_, row| sums.extend(row))?;
         }
-        sums
+        Ok(sums)
     }
 }

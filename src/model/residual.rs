@@ -28,7 +28,6 @@ impl<D: Device> Stream<D> {
         }
     }
 
-    #[cfg(test)]
     pub fn sum(&self) -> Option<&D::Rows> {
         self.sum.as_ref()
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::Annex;
 use crate::checkpoint::Config;
 use crate::kernels::Device;
 
@@ -10,6 +11,7 @@ use crate::kernels::Device;
 pub struct Sequence<D: Device> {
     pub(super) positions: usize,
     pub(super) layers: Vec<LayerState<D>>,
+    pub annex: Annex,
 }
 
 impl<D: Device> Sequence<D> {
@@ -19,7 +21,11 @@ impl<D: Device> Sequence<D> {
             entries: D::History::default(),
             index_keys: D::History::default(),
         };
-        Self { positions: 0, layers: vec![empty; config.num_hidden_layers] }
+        Self {
+            positions: 0,
+            layers: vec![empty; config.num_hidden_layers],
+            annex: Annex::default(),
+        }
     }
 
     pub fn positions(&self) -> usize {
@@ -29,7 +35,7 @@ impl<D: Device> Sequence<D> {
 
 impl<D: Device> Clone for Sequence<D> {
     fn clone(&self) -> Self {
-        Self { positions: self.positions, layers: self.layers.clone() }
+        Self { positions: self.positions, layers: self.layers.clone(), annex: self.annex.clone() }
     }
 }
 
@@ -55,6 +61,8 @@ pub(super) struct Run {
     pub sequence: usize,
     pub rows: Range<usize>,
     pub first_position: usize,
+    /// How many of the last rows are drafts.
+    pub drafts: usize,
     /// The sequence whose state this one starts from, if these are its first rows.
     pub forks: Option<usize>,
 }
@@ -73,13 +81,13 @@ impl<D: Device> Runs<'_, D> {
 
     /// Lets `advance` move each run's state past its rows. A parent's rows come before its forks',
     /// so its state is final by the time that they take it.
-    pub fn advance(&mut self, mut advance: impl FnMut(Range<usize>, &mut LayerState<D>)) {
+    pub fn advance(&mut self, mut advance: impl FnMut(&Run, &mut LayerState<D>)) {
         for run in self.runs {
             if let Some(parent) = run.forks {
                 self.sequences[run.sequence].layers[self.layer] =
                     self.sequences[parent].layers[self.layer].clone();
             }
-            advance(run.rows.clone(), &mut self.sequences[run.sequence].layers[self.layer]);
+            advance(run, &mut self.sequences[run.sequence].layers[self.layer]);
         }
     }
 

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::Kind;
 use super::messages::call_json;
-use crate::engine::{Answer, Event, Finish, Reply, Score};
+use crate::engine::{Answer, Drafts, Event, Finish, Reply, Score};
 use crate::text::{Call, Vocabulary};
 
 /// How a request wants its reply.
@@ -79,12 +79,18 @@ impl Style {
         let tokens =
             || replies.iter().flat_map(|reply| &reply.answers).flat_map(|answer| &answer.tokens);
         let prompt_tokens: usize = self.prompts.iter().map(Vec::len).sum();
+        let mut drafts = Drafts::default();
+        replies.iter().for_each(|reply| drafts.add(reply.drafts));
         json!({
             "prompt_tokens": prompt_tokens,
             "completion_tokens": tokens().count(),
             "total_tokens": prompt_tokens + tokens().count(),
             "prompt_tokens_details": { "cached_tokens": replies.iter().map(|reply| reply.cached_tokens).sum::<usize>() },
-            "completion_tokens_details": { "reasoning_tokens": tokens().filter(|token| token.is_reasoning).count() },
+            "completion_tokens_details": {
+                "reasoning_tokens": tokens().filter(|token| token.is_reasoning).count(),
+                "drafts_proposed": drafts.proposed,
+                "drafts_accepted": drafts.accepted,
+            },
         })
     }
 

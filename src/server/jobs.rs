@@ -56,6 +56,7 @@ impl Log {
                     token.iter().flat_map(|token| &token.score).map(score_bytes).sum::<usize>();
                 self.open_choices -= usize::from(end.is_some());
             }
+            Event::Checked(_) => {}
             Event::Failed(_) => (self.open_choices, self.has_failed) = (0, true),
         }
         self.bytes += 2 * size_of::<Event>();

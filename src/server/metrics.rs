@@ -55,6 +55,8 @@ pub async fn prometheus(State(server): Shared) -> Response {
         ("generated_tokens", "Tokens generated", status.generated_tokens),
         ("passes", "Passes through the model", status.totals.passes as u64),
         ("rows", "Positions processed", status.totals.rows as u64),
+        ("drafts_proposed", "Drafts checked in a pass", status.totals.drafts.proposed as u64),
+        ("drafts_accepted", "Those of them that were right", status.totals.drafts.accepted as u64),
         ("expert_reads", "Experts read from the drives", status.totals.experts.reads),
         ("expert_hits", "Experts found in the cache", status.totals.experts.hits),
         (

@@ -8,7 +8,7 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use super::{Codec, Conversation, ResponseFormat, grammar, invalid, schema_size};
+use super::{Codec, Conversation, ResponseFormat, Tokenizer, grammar, invalid, schema_size};
 
 /// With a token limit, thinking leaves at least this share of it to the answer.
 const ANSWER_SHARE: usize = 4;
@@ -21,6 +21,7 @@ pub struct Guide {
     end_of_thinking: Vec<u32>,
     forced: VecDeque<u32>,
     matcher: Option<Matcher>,
+    tokenizer: Arc<Tokenizer>,
 }
 
 impl Codec {
@@ -60,6 +61,7 @@ impl Codec {
             end_of_thinking,
             forced: VecDeque::new(),
             matcher,
+            tokenizer: Arc::clone(&self.tokenizer),
         }))
     }
 
@@ -132,6 +134,7 @@ impl Guide {
             end_of_thinking: self.end_of_thinking.clone(),
             forced: self.forced.clone(),
             matcher: self.matcher.as_ref().map(Matcher::deep_clone),
+            tokenizer: Arc::clone(&self.tokenizer),
             ..*self
         }
     }
@@ -155,6 +158,44 @@ impl Guide {
             (None, None, None) => {}
         }
         Ok(())
+    }
+
+    /// What must come next, and how many of those ids are certain. The text of the others is certain
+    /// too, but the model may cut it differently.
+    pub fn foregone(&self) -> (Vec<u32>, usize) {
+        let mut ids = match self.thinking {
+            Some(0) => self.end_of_thinking.clone(),
+            Some(_) => return (Vec::new(), 0),
+            None => self.forced.iter().copied().collect(),
+        };
+        let certain = ids.len();
+        let bytes = self.matcher.as_ref().map(|matcher| matcher.deep_clone().compute_ff_bytes());
+        // A control token is spelled as the mark and `[id]`.
+        let bytes = bytes.unwrap_or_default();
+        for (index, part) in bytes.split(|&byte| byte == TokTrie::SPECIAL_TOKEN_MARKER).enumerate()
+        {
+            let mut text = part.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+            if index > 0 {
+                let control = text.strip_prefix('[').and_then(|text| text.split_once(']'));
+                let Some((Ok(id), rest)) = control.map(|(id, rest)| (id.parse::<u32>(), rest))
+                else {
+                    break;
+                };
+                ids.push(id);
+                text = rest;
+            }
+            ids.extend(self.tokenizer.encode(text).unwrap_or_default());
+        }
+        (ids, certain)
+    }
+
+    /// How many of `ids`, from the first, are not known to break the grammar.
+    pub fn admits(&self, ids: &[u32]) -> usize {
+        let matcher =
+            self.matcher.as_ref().filter(|_| self.thinking.is_none() && self.forced.is_empty());
+        matcher
+            .and_then(|matcher| matcher.deep_clone().validate_tokens(ids).ok())
+            .unwrap_or(ids.len())
     }
 
     /// Not for the stop token.

@@ -32,13 +32,17 @@ pub use vocabulary::{Markers, Vocabulary};
 /// Turns text and conversations into ids and guides.
 pub struct Codec {
     pub vocabulary: Arc<Vocabulary>,
-    pub tokenizer: Tokenizer,
+    pub tokenizer: Arc<Tokenizer>,
     grammars: OnceLock<ParserFactory>,
 }
 
 impl Codec {
     pub fn new(vocabulary: Arc<Vocabulary>) -> Result<Self> {
-        Ok(Self { tokenizer: Tokenizer::new(&vocabulary)?, vocabulary, grammars: OnceLock::new() })
+        Ok(Self {
+            tokenizer: Arc::new(Tokenizer::new(&vocabulary)?),
+            vocabulary,
+            grammars: OnceLock::new(),
+        })
     }
 }
 

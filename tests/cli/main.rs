@@ -1,6 +1,7 @@
 //! The real binary, used as people use it.
 
 mod chat;
+mod drafts;
 mod drives;
 mod place;
 mod refusals;

@@ -268,3 +268,14 @@ def test_malformed_and_oversized_requests_get_a_4xx_under_a_memory_cap(start):
     assert len(statuses) == 12 and set(statuses) <= {400, 429}
     padded = json.dumps(chat("x", max_tokens=1)).encode() + b" " * (127 << 20)
     assert server.call(CHAT, padded)[0] == 200
+
+
+def test_usage_and_metrics_count_the_drafts_which_change_no_reply(start):
+    request = chat("Go on", max_tokens=200, logit_bias={"97": 100})
+    plain, drafting = start("--draft=off", "--states=off"), start("--states=off")
+    expected, found = (server.call(CHAT, request)[1] for server in [plain, drafting])
+    details = found["usage"]["completion_tokens_details"]
+    assert found["choices"] == expected["choices"] and plain.metric("drafts_proposed") == 0
+    drafting.wait_idle()
+    for name in ["drafts_proposed", "drafts_accepted"]:
+        assert details[name] == drafting.metric(name) > 0

@@ -86,7 +86,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
         chat.load(path.clone())?;
         chat.conversation.effort = flags.reply.reasoning_effort.unwrap_or(chat.conversation.effort);
     }
-    let planned = opened.plan(OWN_BYTES)?;
+    let planned = opened.plan(OWN_BYTES, false)?;
     chat.context = planned.summary().context;
     let service = Service::start(load(planned, spine)?)?;
 

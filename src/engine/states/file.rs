@@ -2,13 +2,14 @@
 //!
 //! Attention history grows without bound and is shared by the states of one conversation, so each
 //! whole span of it has a file of its own. A state's file holds its ids, the rest of its history, and
-//! its recurrent state.
+//! its recurrent state. Either kind may end with a drafter's cache for its positions.
 //!
 //! A file is a series of blocks, each followed by its XXH3 as u64, XORed with the XXH3 of the
 //! file's key and the block's number. The first block is the header.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Seek, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use sha2::{Digest, Sha256};
 use crate::checkpoint::{Config, Identity, hex};
 use crate::io::{checksum, forget_cached, write_atomically};
 use crate::kernels::{ARITHMETIC_VERSION, Cpu, Precision};
-use crate::model::Sequence;
+use crate::model::{Annex, Sequence};
 
 const MAGIC: [u8; 8] = *b"MRSTATE\0";
 const VERSION: u64 = 1;
@@ -35,6 +36,17 @@ struct Header {
     arithmetic: u64,
     /// 8 or 16.
     spine_bits: u64,
+    positions: u64,
+}
+
+/// Comes before a block for each layer of a drafter's cache.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct AnnexHeader {
+    owner: [u8; 32],
+    layers: u64,
+    width: u64,
+    /// The last so many of the file's positions.
     positions: u64,
 }
 
@@ -74,6 +86,27 @@ impl Blocks<&mut dyn Write> {
         let seal = self.seal(bytemuck::cast_slice(values));
         self.file.write_all(bytemuck::cast_slice(values)).and_then(|()| self.file.write_all(&seal))
     }
+
+    /// Its part within `positions`, of a sequence that has `all`.
+    fn write_annex(
+        &mut self,
+        annex: &Annex,
+        positions: Range<usize>,
+        all: usize,
+    ) -> io::Result<()> {
+        let first = all - annex.positions();
+        let own = positions.start.saturating_sub(first)..positions.end.saturating_sub(first);
+        if own.is_empty() {
+            return Ok(());
+        }
+        self.write(&[AnnexHeader {
+            owner: annex.owner,
+            layers: annex.layers.len() as u64,
+            width: annex.layers[0].width() as u64,
+            positions: own.len() as u64,
+        }])?;
+        annex.layers.iter().try_for_each(|layer| self.write(&layer.entries(own.clone())))
+    }
 }
 
 impl Blocks<File> {
@@ -86,6 +119,25 @@ impl Blocks<File> {
         } else {
             Err(ErrorKind::InvalidData.into())
         }
+    }
+
+    /// Carries `annex` over the file's `count` positions. It starts afresh after any gap.
+    fn read_annex(&mut self, annex: &mut Annex, count: usize) -> io::Result<()> {
+        let left = self.file.metadata()?.len() - self.file.stream_position()?;
+        if left == 0 {
+            annex.layers.retain(|_| count == 0);
+            return Ok(());
+        }
+        let AnnexHeader { owner, layers, width, positions } = self.read(1)?[0];
+        let floats = width.saturating_mul(positions);
+        if !(1..left).contains(&floats.saturating_mul(layers)) || positions > count as u64 {
+            return Err(ErrorKind::InvalidData.into());
+        }
+        annex.layers.retain(|_| positions == count as u64);
+        for layer in annex.claim(owner, layers as usize) {
+            layer.extend(&self.read(floats as usize)?, width as usize);
+        }
+        Ok(())
     }
 }
 
@@ -149,6 +201,7 @@ impl Files {
                 if is_state {
                     sequence.read_recurrent(cpu, &self.config, |floats| blocks.read(floats))?;
                 }
+                blocks.read_annex(&mut sequence.annex, count)?;
                 forget_cached(&blocks.file, 0, 0);
                 Ok(())
             };
@@ -171,13 +224,13 @@ impl Files {
                 if is_state {
                     blocks.write(ids)?;
                 }
-                sequence
-                    .write_history(cpu, &self.config, positions, |floats| blocks.write(floats))?;
+                sequence.write_history(cpu, &self.config, positions.clone(), |floats| {
+                    blocks.write(floats)
+                })?;
                 if is_state {
-                    sequence.write_recurrent(cpu, |floats| blocks.write(floats))
-                } else {
-                    Ok(())
+                    sequence.write_recurrent(cpu, |floats| blocks.write(floats))?;
                 }
+                blocks.write_annex(&sequence.annex, positions, ids.len())
             })?;
         }
         Ok(())

@@ -246,8 +246,8 @@ impl Writer {
         }
         // It may have been erased while we ran.
         create_private_dir(&directory)?;
-        let bytes =
-            (footprint::sequence_bytes(&self.config, ids.len()) + size_of_val(&**ids)) as u64;
+        let bytes = footprint::sequence_bytes(&self.config, ids.len()) + sequence.annex.bytes();
+        let bytes = (bytes + size_of_val(&**ids)) as u64;
         let spare = SPARE_BYTES.min(100 * bytes);
         let fitting = free_disk_bytes(&directory)
             .map_or(u64::MAX, |free| (free + self.shelf.bytes()).saturating_sub(spare));

@@ -72,7 +72,11 @@ fn every_layer_matches_the_trace() {
         read_tensor::<f32>(&trace, "layer_out").chunks(ids.len() * 256).enumerate()
     {
         engine.runner.advance(&mut pass).unwrap();
-        assert_close(&pass.running_sums(&engine.runner.cpu), expected, &format!("layer {layer}"));
+        assert_close(
+            &pass.running_sums(&engine.runner.cpu, 256).unwrap(),
+            expected,
+            &format!("layer {layer}"),
+        );
     }
     let routes = read_tensor::<u32>(&trace, "routes");
     let distinct = routes

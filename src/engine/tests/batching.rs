@@ -8,7 +8,7 @@ use crate::engine::memory::Load;
 use crate::model::footprint;
 
 /// Some share a beginning, some are sampled, and some ask for scores or several choices.
-fn varied(seed: u64) -> Request {
+pub fn varied(seed: u64) -> Request {
     let mut random = Random::new(seed);
     let ids = [
         random_ids(random.below(2) as u64, 30 * random.below(3)),
@@ -30,7 +30,7 @@ fn varied(seed: u64) -> Request {
 }
 
 /// Steps until the engine is idle. Replies of failed requests are replaced by their error.
-fn drain(
+pub fn drain(
     engine: &mut Engine,
     replies: &mut HashMap<RequestId, Result<Reply>>,
     mut between: impl FnMut(&mut Engine, &mut HashMap<RequestId, Result<Reply>>),
@@ -49,7 +49,7 @@ fn drain(
     }
 }
 
-fn submit(
+pub fn submit(
     engine: &mut Engine,
     replies: &mut HashMap<RequestId, Result<Reply>>,
     request: Request,

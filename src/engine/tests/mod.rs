@@ -1,5 +1,6 @@
 mod accuracy;
 mod batching;
+mod drafts;
 mod drives;
 mod files;
 mod same_bits;
@@ -68,7 +69,7 @@ fn random_ids(seed: u64, count: usize) -> Vec<u32> {
 }
 
 fn extension(start: Start<Cpu>, ids: &[u32]) -> Extension<'_, Cpu> {
-    Extension { start, ids, logits: ids.len() }
+    Extension { start, ids, logits: ids.len(), drafts: 0 }
 }
 
 fn fresh(engine: &Engine) -> Start<Cpu> {
@@ -82,8 +83,8 @@ fn try_pass(engine: &mut Engine, extensions: Vec<Extension<Cpu>>) -> Result<Pass
     let (runner, mut all) = (&mut engine.runner, vec![Vec::new(); extensions.len()]);
     let mut pass = runner.start_pass(extensions)?;
     (0..runner.config().num_hidden_layers).try_for_each(|_| runner.advance(&mut pass))?;
-    let sequences =
-        pass.finish(&runner.model, &runner.cpu, |index, _, logits| all[index].extend(logits))?;
+    pass.read_logits(&runner.model, &runner.cpu, |index, _, logits| all[index].extend(logits))?;
+    let sequences = pass.finish(&runner.model, &runner.cpu, &vec![0; all.len()]);
     Ok((all, sequences))
 }
 

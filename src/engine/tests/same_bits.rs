@@ -119,7 +119,7 @@ fn no_share_of_a_streamed_trunk_changes_the_logits() {
                 engine.runner.trunk.resize(kept).unwrap();
                 engine.runner.advance(&mut pass).unwrap();
             }
-            pass.finish(&engine.runner.model, &engine.runner.cpu, |_, _, logits| {
+            pass.read_logits(&engine.runner.model, &engine.runner.cpu, |_, _, logits| {
                 found.extend(bits(logits))
             })
             .unwrap();
@@ -209,7 +209,7 @@ fn a_pass_resumes_at_any_layer_after_other_work_or_a_dead_drive() {
                 engine.runner.advance(&mut pass).unwrap();
             }
             let mut found = Vec::new();
-            pass.finish(&engine.runner.model, &engine.runner.cpu, |_, _, logits| {
+            pass.read_logits(&engine.runner.model, &engine.runner.cpu, |_, _, logits| {
                 found.extend(bits(logits))
             })
             .unwrap();

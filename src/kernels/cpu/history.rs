@@ -1,6 +1,7 @@
 //! A sequence's entries in one attention layer, shared between forks without a copy.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// The most entries in a segment. It bounds the spare capacity, and the copy when one grows.
@@ -34,8 +35,39 @@ impl History {
         self.positions += 1;
     }
 
-    pub(super) fn width(&self) -> usize {
+    /// Appends entries of `width` values.
+    pub fn extend(&mut self, values: &[f32], width: usize) {
+        values.chunks_exact(width).for_each(|entry| self.push(&[entry]));
+    }
+
+    pub(super) fn truncate(&mut self, positions: usize) {
+        if positions >= self.positions {
+            return;
+        }
+        self.segments
+            .truncate(self.segments.partition_point(|segment| segment.first_position < positions));
+        if let Some(Segment { first_position, values }) = self.segments.last_mut() {
+            let kept = (positions - *first_position) * self.width;
+            if kept < values.len() {
+                Arc::make_mut(values).truncate(kept);
+            }
+        }
+        self.positions = positions;
+    }
+
+    pub fn positions(&self) -> usize {
+        self.positions
+    }
+
+    pub fn width(&self) -> usize {
         self.width
+    }
+
+    /// End to end.
+    pub fn entries(&self, positions: Range<usize>) -> Vec<f32> {
+        let mut values = vec![0.0; positions.len() * self.width];
+        self.copy_to(positions, &mut values);
+        values
     }
 
     pub(super) fn distinct_entries<'a>(histories: impl Iterator<Item = &'a Self>) -> usize {
@@ -97,5 +129,22 @@ mod tests {
             .filter(|(a, b)| Arc::ptr_eq(&a.values, &b.values));
         assert_eq!(shared.map(|(segment, _)| segment.values.len() / 2).sum::<usize>(), 150);
         assert_eq!(History::distinct_entries([&parent, &child].into_iter()), 260);
+    }
+
+    #[test]
+    fn a_history_goes_on_from_any_cut_and_its_fork_keeps_all() {
+        for cut in [0_u16, 1, 63, 64, 65, 149, 150] {
+            let mut history = History::default();
+            push_all(&mut history, 0..150);
+            let fork = history.clone();
+            history.truncate(cut.into());
+            push_all(&mut history, 1000..1070);
+            let all = Vec::from_iter(0..history.positions());
+            assert_eq!(
+                firsts(&history, &all),
+                Vec::from_iter((0..cut).chain(1000..1070).map(f32::from))
+            );
+            assert_eq!(firsts(&fork, &[64, 149]), [64.0, 149.0]);
+        }
     }
 }

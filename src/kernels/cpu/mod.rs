@@ -12,6 +12,7 @@ mod scratch;
 mod tests;
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
@@ -22,8 +23,8 @@ use super::{
     Choice, DeltaInputs, DeltaShape, DeltaWeights, Device, ExpertWork, Kernels, Matrix, Past,
     Queries, Routing, Situ,
 };
-use history::History;
-use rows::Rows;
+pub use history::History;
+pub use rows::Rows;
 use scratch::{Buffer, Pool};
 
 /// Rows that meet a weight together. Their sums fill half of the first cache, and a weight read
@@ -32,7 +33,7 @@ const TILE_ROWS: usize = 128;
 
 pub struct Cpu {
     kernels: Kernels,
-    workers: ThreadPool,
+    workers: Arc<ThreadPool>,
     scratch: Pool,
     pass_rows: AtomicUsize,
 }
@@ -57,8 +58,20 @@ impl Cpu {
             ThreadPoolBuilder::new().num_threads(threads).thread_name(|_| "compute".into());
         let workers = workers
             .build()
+            .map(Arc::new)
             .with_context(|| format!("cannot start {threads} threads. Set a lower --threads"))?;
         Ok(Self { kernels, workers, scratch: Pool::default(), pass_rows: AtomicUsize::new(1) })
+    }
+
+    /// The same threads with scratch memory of their own, sized for whole tiles, so that work between
+    /// passes does not disturb the passes' buffers.
+    pub fn sibling(&self) -> Self {
+        Self {
+            kernels: self.kernels,
+            workers: Arc::clone(&self.workers),
+            scratch: Pool::default(),
+            pass_rows: AtomicUsize::new(TILE_ROWS),
+        }
     }
 
     pub fn kernels(&self) -> Kernels {
@@ -113,7 +126,7 @@ impl Cpu {
         Rows::new(self.buffer_for_rows(rows, width), rows, width)
     }
 
-    fn each_row(&self, out: &mut Rows, work: impl Fn(usize, &mut [f32]) + Sync) {
+    pub fn each_row(&self, out: &mut Rows, work: impl Fn(usize, &mut [f32]) + Sync) {
         // Waking another thread costs about as much as this many values.
         let rows_per_item = (1usize << 14).div_ceil(out.width());
         let rows = out.par_rows_mut().with_min_len(rows_per_item);
@@ -121,6 +134,22 @@ impl Cpu {
             self.kernels.vectorize(
                 #[inline(always)]
                 || work(row, out),
+            )
+        });
+    }
+
+    /// Shares out the parts of `width` values that each row is cut into, with their row and number.
+    pub fn each_part(
+        &self,
+        x: &mut Rows,
+        width: usize,
+        work: impl Fn(usize, usize, &mut [f32]) + Sync,
+    ) {
+        let parts = x.width() / width;
+        x.values_mut().par_chunks_mut(width).enumerate().for_each(|(index, part)| {
+            self.kernels.vectorize(
+                #[inline(always)]
+                || work(index / parts, index % parts, part),
             )
         });
     }
@@ -276,6 +305,10 @@ impl Device for Cpu {
         }
     }
 
+    fn forget(&self, history: &mut History, positions: usize) {
+        history.truncate(positions);
+    }
+
     fn attend(&self, queries: &Queries<Rows>, pasts: &[Past<History>]) -> Rows {
         self.attend_rows(queries, pasts)
     }
@@ -289,13 +322,11 @@ impl Device for Cpu {
     }
 
     fn export_history(&self, history: &History, positions: Range<usize>) -> Vec<f32> {
-        let mut values = vec![0.0; positions.len() * history.width()];
-        history.copy_to(positions, &mut values);
-        values
+        history.entries(positions)
     }
 
     fn import_history(&self, history: &mut History, values: &[f32], width: usize) {
-        values.chunks_exact(width).for_each(|entry| history.push(&[entry]));
+        history.extend(values, width);
     }
 
     fn distinct_entries<'a>(&self, histories: impl Iterator<Item = &'a History>) -> usize {

@@ -23,7 +23,7 @@ impl Rows {
         Self { buffer, count, width, quantized: OnceLock::new() }
     }
 
-    pub(super) fn count(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.count
     }
 
@@ -31,7 +31,7 @@ impl Rows {
         self.width
     }
 
-    pub(super) fn values(&self) -> &[f32] {
+    pub fn values(&self) -> &[f32] {
         &self.buffer[..self.count * self.width]
     }
 
@@ -40,7 +40,7 @@ impl Rows {
         &mut self.buffer[..self.count * self.width]
     }
 
-    pub(super) fn row(&self, row: usize) -> &[f32] {
+    pub fn row(&self, row: usize) -> &[f32] {
         &self.values()[row * self.width..][..self.width]
     }
 

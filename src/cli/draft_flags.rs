@@ -1,0 +1,50 @@
+//! The flags, and deltafin's variables, that choose drafters.
+
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+
+use crate::draft::{DEEPEST, Wish, Wishes};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct DraftFlags {
+    /// What guesses tokens ahead, which changes only the speed: auto, off, lookup, dspark, or the
+    /// directory of a DSpark, Qwen3 or Llama checkpoint [default: auto]
+    #[arg(long, value_name = "WHICH")]
+    draft: Option<PathBuf>,
+    /// The most guesses for one reply in one pass, up to 64; how many are made follows their measured worth
+    #[arg(long, value_name = "N", env = "K3_SPEC_DEPTH", default_value_t = DEEPEST)]
+    draft_depth: usize,
+}
+
+fn variable(name: &str) -> Result<Wish> {
+    let value = env::var_os(name).unwrap_or_default();
+    Ok(match value.to_string_lossy().trim().to_lowercase().as_str() {
+        "" | "auto" => Wish::Auto,
+        "on" | "1" | "true" | "yes" => Wish::Yes,
+        "off" | "0" | "false" | "no" => Wish::No,
+        other => bail!("{name} is {other}.\nUse auto, on or off."),
+    })
+}
+
+impl DraftFlags {
+    pub fn wishes(&self) -> Result<Wishes> {
+        let (deepest, lookup) =
+            (self.draft_depth.min(DEEPEST), variable("K3_NGRAM_DRAFT")? != Wish::No);
+        let named = Wishes { deepest, lookup, is_explicit: true, ..Wishes::NONE };
+        Ok(match self.draft.as_deref().map_or(Some("auto"), |draft| draft.to_str()) {
+            Some("auto") => Wishes {
+                dspark: variable("K3_DSPARK")?,
+                qwen: variable("K3_UAG_DRAFT")?,
+                is_explicit: false,
+                ..named
+            },
+            Some("off") => Wishes::NONE,
+            Some("lookup") => Wishes { lookup: true, ..named },
+            Some("dspark") => Wishes { dspark: Wish::Yes, ..named },
+            _ => Wishes { directory: self.draft.clone(), ..named },
+        })
+    }
+}
