@@ -13,6 +13,7 @@ mod engine;
 mod experts;
 mod install;
 mod io;
+mod jobs;
 mod kernels;
 mod model;
 mod openai;

@@ -44,9 +44,10 @@ const STALL_S: f64 = 50e-3;
 /// Positions that the cache learns from, with no reads, before decoding.
 const HISTORY: usize = 120;
 /// Decode steps: unpaced to fill the cache, and then timed. Fewer for many sequences at once.
-const STEPS: [[usize; 2]; 2] = [[20, 16], [2, 4]];
+const STEPS: [[usize; 2]; 2] = [[20, 16], [2, 1]];
 const LONGEST_PROMPT: usize = 512;
-const MOST_SEQUENCES: usize = 16;
+/// The slots of the cache that a further sequence's state takes.
+const SEQUENCE_SLOTS: usize = 28;
 /// The rows of a wide pass from which the engine guesses.
 const GUESSING_ROWS: usize = 128;
 
@@ -75,7 +76,7 @@ const fn mirrors(name: &'static str, rates: &'static [f64], twist: Twist) -> Cas
     Case { name, rates, share: 1.0, sequences: 1, twist }
 }
 
-const CASES: [Case; 15] = [
+const CASES: [Case; 19] = [
     mirrors("four drives", &FORK, Twist::None),
     mirrors("three drives", FORK.split_at(3).0, Twist::None),
     mirrors("two drives", FORK.split_at(2).0, Twist::None),
@@ -90,11 +91,12 @@ const CASES: [Case; 15] = [
     mirrors("four drives again", &FORK, Twist::None),
     mirrors("512-token prompt, cold", &FORK, Twist::Prompt(LONGEST_PROMPT)),
     mirrors("one prompt of 64 tokens", &FORK, Twist::Prompt(64)),
-    Case {
-        sequences: MOST_SEQUENCES,
-        ..mirrors("16 prompts of 64 tokens", &FORK, Twist::Prompt(64))
-    },
-    Case { sequences: MOST_SEQUENCES, ..mirrors("16 sequences decoding", &FORK, Twist::None) },
+    Case { sequences: 16, ..mirrors("16 prompts of 64 tokens", &FORK, Twist::Prompt(64)) },
+    Case { sequences: 8, ..mirrors("8 sequences decoding", &FORK, Twist::None) },
+    Case { sequences: 16, ..mirrors("16 sequences decoding", &FORK, Twist::None) },
+    Case { sequences: 32, ..mirrors("32 sequences decoding", &FORK, Twist::None) },
+    Case { sequences: 128, ..mirrors("128 sequences decoding", &FORK, Twist::None) },
+    Case { sequences: 256, ..mirrors("256 sequences decoding", &FORK, Twist::None) },
 ];
 
 fn scaled(gigabytes_per_second: f64) -> f64 {
@@ -204,12 +206,15 @@ fn run(case: &Case, rig: &Rig, routes: &[Vec<Vec<Route>>], uses: &[f64]) -> Outc
         let [unpaced, timed] = STEPS[usize::from(case.sequences > 1)];
         let mut steps = (HISTORY..).map(|at| at..at + 1);
         replay.remember(0..HISTORY);
-        replay.experts.resize(Room::for_pass(&rig.config, CACHE, case.sequences));
+        let slots = CACHE.saturating_sub((case.sequences - 1) * SEQUENCE_SLOTS);
+        replay.experts.resize(Room::for_pass(&rig.config, slots, case.sequences));
         set_rates(&rates, 100.0);
         steps.by_ref().take(unpaced).for_each(|step| replay.pass(step, Duration::ZERO));
         // One more, in which the scheduler finds the real rates again.
         set_rates(&rates, 1.0);
+        replay.routes = &routes[..1];
         steps.by_ref().take(1).for_each(|step| replay.pass(step, compute));
+        replay.routes = &routes[..case.sequences];
         steps.take(timed).collect()
     };
     let rows = case.sequences * passes.iter().map(Range::len).sum::<usize>();
@@ -264,10 +269,13 @@ fn print(case: &Case, outcome: &Outcome, expert_bytes: f64) {
 fn main() {
     let words: Vec<String> =
         std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let is_wanted =
+        |case: &&Case| words.is_empty() || words.iter().any(|word| case.name.contains(word));
+    let most_sequences = CASES.iter().filter(is_wanted).map(|case| case.sequences).max();
     let rig = Rig::new();
     let length = |index| if index == 0 { LONGEST_PROMPT } else { HISTORY + 8 };
     let routes = Vec::from_iter(
-        (0..MOST_SEQUENCES)
+        (0..most_sequences.unwrap_or(1))
             .map(|index| routes::sequence(&rig.config, 100 * index as u64, length(index))),
     );
     // Placement learns from other sequences than the one that is timed.
@@ -283,8 +291,6 @@ fn main() {
     );
     println!("|---|---|---|---|---|---|---|");
     let expert_bytes = checkpoint::Pieces::new(&rig.config).expert_bytes() as f64 * SHRINK;
-    let is_wanted =
-        |case: &&Case| words.is_empty() || words.iter().any(|word| case.name.contains(word));
     CASES
         .iter()
         .filter(is_wanted)

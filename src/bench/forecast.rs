@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
-use super::measure::speeds;
+use super::measure::{Speeds, speeds};
 use crate::checkpoint::{Config, Pieces, tensors};
 use crate::engine::{Options, PlanSummary};
+use crate::install::Drives;
 
 pub const PROMPT_TOKENS: usize = 512;
 /// The share of the shorter of reading and computing that the longer does not hide.
@@ -67,34 +68,88 @@ impl Forecast {
         own_rate: f64,
         combined_rate: f64,
     ) -> Result<Self> {
-        let (plan, speeds) = (options.forecast(config, drives)?, speeds(options)?);
-        let (layers, expert_bytes) =
-            (config.expert_layers().len() as f64, Pieces::new(config).expert_bytes() as f64);
-        let (chosen, experts) = (config.num_experts_per_token as f64, config.num_experts as f64);
-        // Reading and computing overlap, but neither wholly hides the other.
-        let together = |a: f64, b: f64| a.max(b) + UNHIDDEN * a.min(b);
+        let (plan, rig) = (
+            options.forecast(config, drives)?,
+            Rig { config, speeds: speeds(options)?, own_rate, combined_rate },
+        );
+        Ok(Self {
+            tokens_per_second: 1.0 / rig.step(&plan, 1).seconds,
+            first_token_s: rig.prompt_pass(&plan, PROMPT_TOKENS).seconds,
+            streamed_bytes: plan.streamed_bytes,
+        })
+    }
+}
 
-        let sweep =
-            (plan.trunk_bytes as f64 + layers * chosen * expert_bytes) / speeds.bytes_per_second;
-        let step = together(sweep, reading_seconds(config, &plan, own_rate, combined_rate));
+#[derive(Clone, Copy)]
+pub struct Work {
+    pub seconds: f64,
+    /// Read from the drives.
+    pub bytes: f64,
+}
 
+/// A model on a machine.
+pub struct Rig<'a> {
+    config: &'a Config,
+    speeds: Speeds,
+    own_rate: f64,
+    combined_rate: f64,
+}
+
+/// Reading and computing overlap, but neither wholly hides the other.
+fn together(a: f64, b: f64) -> f64 {
+    a.max(b) + UNHIDDEN * a.min(b)
+}
+
+impl<'a> Rig<'a> {
+    pub fn measure(drives: &'a Drives, options: &Options) -> Result<Self> {
+        let rates = || drives.list.iter().map(|drive| drive.bytes_per_second);
+        let (own_rate, combined_rate) =
+            (rates().next().unwrap_or(f64::INFINITY), rates().sum::<f64>().max(1.0));
+        Ok(Self { config: &drives.config, speeds: speeds(options)?, own_rate, combined_rate })
+    }
+
+    /// The bytes of the experts that so many unrelated rows choose.
+    fn reached_bytes(&self, rows: f64) -> f64 {
+        let share = self.config.num_experts_per_token as f64 / self.config.num_experts as f64;
+        (self.config.expert_count() * Pieces::new(self.config).expert_bytes()) as f64
+            * (1.0 - (1.0 - share).powf(rows.max(1.0)))
+    }
+
+    fn arithmetic_seconds(&self, rows: usize) -> f64 {
+        let config = self.config;
         let matrices =
             (0..config.num_hidden_layers).flat_map(|layer| tensors::layer(config, layer));
         let trunk: f64 = matrices.map(|tensor| tensor.elements() as f64).sum();
-        let routed = layers
-            * chosen
-            * (3 * config.routed_expert_hidden_size * config.moe_intermediate_size) as f64;
-        let computing = PROMPT_TOKENS as f64 * (trunk + routed / EXPERT_EFFICIENCY)
-            / speeds.multiply_adds_per_second;
-        // Neighbouring rows choose alike: on K3 they reach as many experts as a fifth as many strangers.
-        let reached = experts * (1.0 - (1.0 - chosen / experts).powf(PROMPT_TOKENS as f64 / 5.5));
-        let reading =
-            layers * reached * expert_bytes / combined_rate + plan.streamed_bytes as f64 / own_rate;
-        Ok(Self {
-            tokens_per_second: 1.0 / step,
-            first_token_s: together(computing, reading),
-            streamed_bytes: plan.streamed_bytes,
-        })
+        let routed = config.expert_layers().len()
+            * config.num_experts_per_token
+            * 3
+            * config.routed_expert_hidden_size
+            * config.moe_intermediate_size;
+        rows as f64 * (trunk + routed as f64 / EXPERT_EFFICIENCY)
+            / self.speeds.multiply_adds_per_second
+    }
+
+    fn pass(&self, plan: &PlanSummary, rows: usize, reached: f64, hit_rate: f64) -> Work {
+        let (trunk, experts) = (plan.streamed_bytes as f64, (1.0 - hit_rate) * reached);
+        let sweep = (plan.trunk_bytes as f64 + reached) / self.speeds.bytes_per_second;
+        let reading = (trunk / self.own_rate).max((trunk + experts) / self.combined_rate);
+        Work {
+            seconds: together(sweep.max(self.arithmetic_seconds(rows)), reading),
+            bytes: trunk + experts,
+        }
+    }
+
+    /// A decode step. The more sequences, the nearer the cache's hits come to its share of the experts.
+    pub fn step(&self, plan: &PlanSummary, sequences: usize) -> Work {
+        let cached = plan.cache_slots as f64 / self.config.expert_count().max(1) as f64;
+        let hits = cached + (hit_rate(cached) - cached) / (sequences as f64).sqrt();
+        self.pass(plan, sequences, self.reached_bytes(sequences as f64), hits)
+    }
+
+    /// From a cold cache. Neighbouring rows choose alike: on K3 they reach as many experts as a fifth as
+    /// many strangers.
+    pub fn prompt_pass(&self, plan: &PlanSummary, rows: usize) -> Work {
+        self.pass(plan, rows, self.reached_bytes(rows as f64 / 5.5), 0.0)
     }
 }
 

@@ -1,11 +1,14 @@
 //! The command line: flags in, terminal output out.
 
+mod batch;
 mod chat;
+mod classify;
 mod doctor;
 mod draft_flags;
 mod events;
 mod fetch;
 mod interrupt;
+mod job;
 mod model_flags;
 mod place;
 mod printer;
@@ -48,6 +51,10 @@ enum Command {
     Chat(chat::Flags),
     /// Serve OpenAI's API, and a page to chat on
     Serve(serve::Flags),
+    /// Answer a file of requests in OpenAI's Batch format, resumably
+    Batch(batch::Flags),
+    /// Label each row of a table or list, resumably
+    Classify(classify::Flags),
     /// List or erase the saved states, which hold your text
     States(states::Flags),
     /// Copy experts to further drives, so that all of them read together
@@ -79,6 +86,8 @@ pub fn main() -> ExitCode {
         Command::WarmExpertCache(flags) => fetch::warm(&flags),
         Command::Chat(flags) => chat::run(&flags),
         Command::Serve(flags) => serve::run(&flags),
+        Command::Batch(flags) => batch::run(&flags),
+        Command::Classify(flags) => classify::run(&flags),
         Command::States(flags) => states::run(&flags),
         Command::Place(flags) => place::run(&flags),
         Command::Synth(flags) => synth::run(&flags),

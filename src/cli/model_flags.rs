@@ -103,7 +103,7 @@ pub struct ModelFlags {
     states_size: Option<u64>,
     #[command(flatten)]
     drafts: DraftFlags,
-    /// The most rows in one pass [default: as many as fit, up to 4096]
+    /// The most rows in one pass [default: as many as fit, up to 4096; `classify` may take more]
     #[arg(long, value_name = "N", help_heading = "Diagnosis")]
     pass_rows: Option<NonZero<usize>>,
     /// The instruction set

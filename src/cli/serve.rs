@@ -12,8 +12,9 @@ use super::size::parse_size;
 use super::terminal::say;
 use crate::engine::{Keeping, Service};
 use crate::io::system;
+use crate::jobs::Basis;
 use crate::openai::Intake;
-use crate::server::{self, Access, Bodies, JobLimits, Settings};
+use crate::server::{self, Access, Batches, Bodies, JobLimits, Settings};
 use crate::text::{Codec, Effort};
 
 /// For bodies on their way in: this much, or an eighth of the memory.
@@ -91,11 +92,13 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
         opened.options.memory_bytes.unwrap_or(u64::MAX).min(system::memory().usable_bytes) / 8;
     let (body_bytes, memo_bytes) =
         (MOST_BODY_BYTES.min(share) as usize, flags.response_memo_bytes.min(share / 4) as usize);
+    let (model, batches) =
+        (opened.model_name(), Batches::new(opened.derived().paths("batches"), Basis::of(&opened)));
     // Half as much again covers the ids and replies of open requests.
     let planned = opened.plan(body_bytes + body_bytes / 2 + memo_bytes, true)?;
-    let model = if config.dsa_config.is_some() { "kimi-k3.1" } else { "kimi-k3" };
     let settings = Settings {
-        model: if is_made_up { "made-up" } else { model }.into(),
+        model: model.into(),
+        batches,
         is_made_up,
         access: Access {
             key: flags.api_key.clone(),

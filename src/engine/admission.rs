@@ -4,16 +4,22 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::layout::{Line, Span, lay_out};
+use super::layout::{Line, Span, common_prefix, lay_out};
 use super::memory::Load;
 use super::stream::Stream;
 use super::{Engine, Running};
 use crate::kernels::Cpu;
 use crate::model::{Extension, Sequence, Start, footprint};
 
-const MOST_STREAMS: usize = 256;
+pub const MOST_STREAMS: usize = 512;
 /// A further stream is admitted only if a pass of this many rows still fits.
 const DECENT_PASS: usize = 256;
+/// The same for a job...
+pub const BULK_PASS: usize = 1024;
+/// ...and if each of its sequences can grow by up to this many positions, since making way wastes work.
+const BULK_GROWTH: usize = 1024;
+/// Saved states in memory, whatever their size: each is compared with every prompt.
+const MOST_SAVED: usize = 64;
 /// States that one pass may take on its way: as many as make up this size, within these bounds.
 const CUT_BYTES: usize = 2 << 30;
 const CUTS: [usize; 2] = [4, 32];
@@ -79,14 +85,29 @@ impl Engine {
         }
     }
 
+    /// A job may push out the trunk: a further sequence then adds its own size to each pass's reads, which
+    /// is far less than the experts that it gets for nothing.
+    fn has_room_for_all(&self) -> bool {
+        let (plan, load) = (&self.runner.plan, self.load(false));
+        let rows = |wanted: usize| self.waiting_rows().min(wanted).max(self.active.len());
+        if self.active.iter().all(|stream| !stream.request.is_bulk) {
+            return plan.has_room_to_share(load, rows(DECENT_PASS));
+        }
+        let growth: usize =
+            self.active.iter().map(|stream| stream.room_to_grow().min(BULK_GROWTH)).sum();
+        // Two more states: one for a common beginning, and one to save it.
+        let (config, ceded) = (self.runner.config(), plan.ceded_bytes());
+        let more =
+            growth * footprint::position_bytes(config) + 2 * footprint::sequence_bytes(config, 0);
+        plan.spare_bytes(load.with(more + ceded), rows(BULK_PASS)).is_some()
+    }
+
     fn join(&mut self) {
         while self.active.len() < MOST_STREAMS.min(self.most_rows)
             && let Some(next) = self.waiting.pop_front()
         {
             self.active.push(next);
-            let rows = self.waiting_rows().min(DECENT_PASS).max(self.active.len());
-            if self.active.len() > 1 && !self.runner.plan.has_room_to_share(self.load(false), rows)
-            {
+            if self.active.len() > 1 && !self.has_room_for_all() {
                 self.waiting.push_front(self.active.pop().expect("it was just added"));
                 break;
             }
@@ -102,7 +123,11 @@ impl Engine {
         for count in (1..=self.states.in_memory().count()).rev() {
             let bytes = self.bytes(true) - self.bytes(false);
             // Without a disk, the newest is the conversation itself.
-            if bytes <= if count == 1 && !self.states.has_disk() { spare_bytes } else { share } {
+            // In a job it is the beginning that its lines share.
+            let is_vital = count == 1
+                && (!self.states.has_disk()
+                    || self.active.iter().any(|stream| stream.request.is_bulk));
+            if count <= MOST_SAVED && bytes <= if is_vital { spare_bytes } else { share } {
                 break;
             }
             self.states.release_oldest();
@@ -119,7 +144,11 @@ impl Engine {
     fn line<'a>(&self, stream: &'a Stream) -> Line<'a> {
         let (ids, needed) = (&stream.ids[..], stream.first_needed());
         let mut save_points = Vec::new();
-        if self.states.is_on() && stream.is_in_prompt() {
+        if stream.request.is_bulk {
+            let next =
+                self.waiting.front().filter(|_| self.states.is_on() && stream.cached.is_none());
+            save_points.extend(next.map(|next| common_prefix(&ids[..needed], &next.ids)));
+        } else if self.states.is_on() && stream.is_in_prompt() {
             // One short of the end, since the same prompt again needs the last row's logits.
             save_points = [&[ids.len() - 1][..], &stream.request.prompt.boundaries].concat();
             save_points.insert(save_points.len().min(3), self.states.parting(&ids[..needed]));
@@ -217,7 +246,13 @@ impl Engine {
         let extension = |(index, start): (usize, _)| {
             let (Span { line, rows, .. }, drafts) = (&spans[index], drafts[index].len());
             let logits = rows.end.saturating_sub(self.active[*line].first_needed().max(rows.start));
-            Extension { start, ids: &ids[index], logits: logits + drafts, drafts }
+            Extension {
+                start,
+                ids: &ids[index],
+                logits: logits + drafts,
+                drafts,
+                is_transient: false,
+            }
         };
         let pass =
             self.runner.start_pass(starts.into_iter().enumerate().map(extension).collect())?;

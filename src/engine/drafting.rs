@@ -75,7 +75,7 @@ impl Engine {
         let context = |(index, span): (usize, &Span)| {
             let stream = &self.active[span.line];
             let (sequence, most) =
-                (stream.sequence.as_ref()?, stream.room_for_drafts().min(team.deepest));
+                (stream.sequence.as_ref()?, stream.room_to_grow().min(team.deepest));
             let is_decoding = !stream.is_in_prompt()
                 && span.parent.is_none()
                 && span.rows.start + 1 == stream.ids.len();

@@ -8,7 +8,7 @@ pub fn greedy(logits: &[f32]) -> u32 {
 }
 
 /// The model's own natural-log probabilities, before any temperature, bias or grammar.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Score {
     /// That of the id that came next, if one did.
     pub logprob: Option<f32>,
@@ -17,11 +17,16 @@ pub struct Score {
     pub logprobs: Vec<f32>,
 }
 
+/// From an id to its log-probability.
+pub fn log_softmax(logits: &[f32]) -> impl Fn(u32) -> f32 + Copy {
+    let best = logits[greedy(logits) as usize];
+    let normalizer = ln(sum_of(logits, |logit| exp(logit - best)));
+    move |id| logits[id as usize] - best - normalizer
+}
+
 impl Score {
     pub fn of(logits: &[f32], next: Option<u32>, count: usize) -> Self {
-        let (ids, best) = (highest(logits, count), logits[greedy(logits) as usize]);
-        let normalizer = ln(sum_of(logits, |logit| exp(logit - best)));
-        let logprob = |id: u32| logits[id as usize] - best - normalizer;
+        let (ids, logprob) = (highest(logits, count), log_softmax(logits));
         Self {
             logprob: next.map(logprob),
             logprobs: ids.iter().copied().map(logprob).collect(),

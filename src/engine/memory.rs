@@ -15,7 +15,7 @@ use crate::kernels::{Cpu, Precision, Widths};
 use crate::model::footprint;
 
 /// Past this, arithmetic sets the pace and a wider pass only takes the cache's memory.
-const WIDEST_PASS: usize = 4096;
+pub const WIDEST_PASS: usize = 4096;
 /// For the heap's small things and slack, and code that is not yet paged in.
 const OVERHEAD_BYTES: usize = 24 << 20;
 /// A thread's stack and its part of the heap.
@@ -212,6 +212,10 @@ impl MemoryPlan {
             + load.other_bytes
             + Cpu::scratch_bytes(&self.widths, self.threads, rows, load.positions)
             + bookkeeping
+    }
+
+    pub fn ceded_bytes(&self) -> usize {
+        self.pressure.ceded_bytes
     }
 
     pub fn set_aside(&mut self, bytes: usize) {

@@ -10,6 +10,7 @@ mod open;
 mod request;
 mod runner;
 mod sampling;
+mod scoring;
 mod service;
 mod states;
 mod stream;
@@ -29,9 +30,11 @@ use crate::install::Drive;
 use crate::kernels::Cpu;
 use crate::model::Pass;
 use crate::text::Vocabulary;
+pub use admission::MOST_STREAMS;
 use drafting::Drafting;
 pub use generate::Run;
 use layout::Span;
+pub use layout::common_prefix;
 pub use logits::Score;
 pub use memory::PlanSummary;
 pub use open::{Opened, Options, Planned};
@@ -40,11 +43,15 @@ pub use request::End;
 pub use request::{Answer, Drafts, Event, Finish, Mode, Output, Reply, Request};
 use runner::Runner;
 pub use sampling::{Sampling, fresh_seed};
-pub use service::{Service, Ticket};
+pub use scoring::{Labels, Scorer};
+pub use service::{Service, Sink, Ticket};
 use states::States;
 pub use states::{Keeping, shelves};
 use stream::{RequestId, Stream};
 pub use trunk::make_linked_int8;
+
+/// A job has too many states to write all to disk. Those of fewer positions are quickly made again.
+const LEAST_BULK_STATE: usize = 1024;
 
 type Events = Vec<(RequestId, Event)>;
 
@@ -86,6 +93,8 @@ pub struct Engine {
     active: Vec<Stream>,
     waiting: VecDeque<Stream>,
     running: Option<Running>,
+    /// Those of tokens that requests came with, for the next step to report.
+    replayed: Events,
     most_rows: usize,
     next_id: RequestId,
     totals: Totals,
@@ -118,7 +127,20 @@ impl Engine {
         let request = Arc::new(request);
         let stream =
             |choice| Stream::new(self.next_id, choice, &request, &self.vocabulary, context);
-        self.waiting.extend((0..=request.more_choices).map(stream).collect::<Result<Vec<_>>>()?);
+        let (mut streams, mut replayed) =
+            ((0..=request.more_choices).map(stream).collect::<Result<Vec<_>>>()?, Vec::new());
+        streams
+            .iter_mut()
+            .try_for_each(|stream| stream.replay(|event| replayed.push((self.next_id, event))))?;
+        self.replayed.extend(replayed);
+        for stream in streams.into_iter().filter(|stream| !stream.is_over) {
+            let first_bulk = if request.is_bulk {
+                None
+            } else {
+                self.waiting.iter().position(|other| other.request.is_bulk)
+            };
+            self.waiting.insert(first_bulk.unwrap_or(self.waiting.len()), stream);
+        }
         Ok(self.next_id)
     }
 
@@ -137,12 +159,14 @@ impl Engine {
     /// Whether [`Engine::step`] has anything to do.
     fn is_busy(&self) -> bool {
         let is_stalled = self.running.as_ref().is_some_and(|running| running.failures > 0);
-        !self.waiting.is_empty() || self.active.iter().any(|stream| !stream.is_over || !is_stalled)
+        !self.waiting.is_empty()
+            || !self.replayed.is_empty()
+            || self.active.iter().any(|stream| !stream.is_over || !is_stalled)
     }
 
     /// Does about a layer's work.
     fn step(&mut self) -> Events {
-        let mut events = Events::new();
+        let mut events = std::mem::take(&mut self.replayed);
         if let Err(error) = self.try_step(&mut events) {
             self.running.iter_mut().for_each(|running| running.failures += 1);
             let in_pass = |line: usize| {
@@ -156,7 +180,7 @@ impl Engine {
                 .enumerate()
                 .filter(|(line, stream)| !stream.is_over && in_pass(*line));
             for id in Vec::from_iter(struck.map(|(_, stream)| stream.id)) {
-                self.fail(id, &error, &mut events);
+                self.fail(id, Event::Failed(format!("{error:#}")), &mut events);
             }
         }
         if self.running.is_none() {
@@ -168,9 +192,9 @@ impl Engine {
         events
     }
 
-    fn fail(&mut self, id: RequestId, error: &anyhow::Error, events: &mut Events) {
+    fn fail(&mut self, id: RequestId, failure: Event, events: &mut Events) {
         if !self.cancel(id).is_empty() {
-            events.push((id, Event::Failed(format!("{error:#}"))));
+            events.push((id, failure));
         }
     }
 
@@ -285,7 +309,9 @@ impl Engine {
             self.totals.drafts.add(checked);
             accepted.push(checked.accepted);
         }
-        failed.iter().for_each(|(id, error)| self.fail(*id, error, events));
+        failed
+            .iter()
+            .for_each(|(id, error)| self.fail(*id, Event::Refused(format!("{error:#}")), events));
         read.map(|()| accepted)
     }
 
@@ -312,12 +338,17 @@ impl Engine {
         for (index, (span, sequence)) in spans.iter().zip(sequences).enumerate() {
             let stream = &mut self.active[span.line];
             if spans.get(index + 1).is_some_and(|next| next.line == span.line) {
-                self.states.save(&stream.ids, sequence);
+                if stream.request.is_bulk && span.rows.end < LEAST_BULK_STATE {
+                    self.states.keep_in_memory(&stream.ids, sequence);
+                } else {
+                    self.states.save(&stream.ids, sequence);
+                }
                 continue;
             }
             // A prompt of many passes takes hours, which a crash should not cost.
             let is_midway = span.rows.end + 1 < stream.prompt_length() && !stream.is_over;
-            let waypoint = (is_midway && leaves_waypoints).then_some(span.rows.end);
+            let is_worth_it = !stream.request.is_bulk || span.rows.end >= LEAST_BULK_STATE;
+            let waypoint = (is_midway && leaves_waypoints && is_worth_it).then_some(span.rows.end);
             waypoint.iter().for_each(|_| self.states.save(&stream.ids, sequence.clone()));
             if let Some(passed) = std::mem::replace(&mut stream.waypoint, waypoint) {
                 self.states.remove(&stream.ids[..passed]);
@@ -330,9 +361,12 @@ impl Engine {
     /// Between passes: streams that are over leave, and their states are saved.
     fn retire(&mut self) {
         for stream in self.active.extract_if(.., |stream| stream.is_over) {
+            let may_come_again = !stream.request.is_bulk
+                || (stream.was_cancelled && stream.ids.len() >= LEAST_BULK_STATE);
             stream
                 .sequence
                 .into_iter()
+                .filter(|_| may_come_again)
                 .for_each(|sequence| self.states.save(&stream.ids, sequence));
         }
     }

@@ -7,8 +7,9 @@ use std::time::Instant;
 
 use anyhow::Result;
 
+use super::admission::{BULK_PASS, MOST_STREAMS};
 use super::drafting::{self, Drafting};
-use super::memory::{Load, MemoryPlan, PlanSummary};
+use super::memory::{Load, MemoryPlan, PlanSummary, largest};
 use super::runner::Runner;
 use super::states::{Keeping, States};
 use super::trunk::Trunk;
@@ -17,9 +18,10 @@ use crate::checkpoint::{Config, synth};
 use crate::draft::{Found, Team, Wishes};
 use crate::experts::Experts;
 use crate::install::download::OnDemand;
-use crate::install::{Drives, Install, Locations};
+use crate::install::{Derived, Drives, Install, Locations};
 use crate::io::reader::ReaderKind;
 use crate::kernels::{Cpu, Kernels, Precision};
+use crate::model::footprint;
 use crate::text::Vocabulary;
 
 /// Of these, only `spine` changes a result.
@@ -98,6 +100,19 @@ impl Opened {
         &self.install.checkpoint.config
     }
 
+    /// What replies call the model.
+    pub fn model_name(&self) -> &'static str {
+        match (self.is_made_up, &self.config().dsa_config) {
+            (true, _) => "made-up",
+            (false, Some(_)) => "kimi-k3.1",
+            (false, None) => "kimi-k3",
+        }
+    }
+
+    pub fn derived(&self) -> &Derived {
+        &self.install.derived
+    }
+
     /// For one request, which is refused if it could not run.
     pub fn plan_for(self, request: &Request) -> Result<Planned> {
         request.check(self.config(), self.config().max_position_embeddings)?;
@@ -147,6 +162,22 @@ pub struct Planned {
 impl Planned {
     pub fn summary(&self) -> PlanSummary {
         self.plan.summary(self.load)
+    }
+
+    /// How many sequences of so many positions a job would run at once, the rows of its widest pass,
+    /// and how memory is then divided.
+    pub fn for_job(&self, sequences: usize, positions: usize) -> (usize, usize, PlanSummary) {
+        let state = footprint::sequence_bytes(self.opened.config(), positions);
+        let load = |count: usize| Load { positions, other_bytes: count.saturating_sub(1) * state };
+        let count = largest(sequences.min(MOST_STREAMS), |count| {
+            self.plan.spare_bytes(load(count), BULK_PASS).is_some()
+        })
+        .max(1);
+        let rows = self
+            .plan
+            .widest_pass(load(count))
+            .min(self.opened.options.pass_rows.unwrap_or(usize::MAX));
+        (count, rows.max(1), self.plan.summary(load(count)))
     }
 
     pub fn drafters(&self) -> &[Found] {
@@ -222,6 +253,7 @@ impl Planned {
             active: Vec::new(),
             waiting: VecDeque::new(),
             running: None,
+            replayed: Vec::new(),
             most_rows,
             next_id: 0,
             totals: Totals::default(),

@@ -38,6 +38,12 @@ pub struct Request {
     pub scores: Option<usize>,
     /// Whether a pass that only cancelled requests are in may be dropped for this one.
     pub supersedes: bool,
+    /// Part of a job, whose aim is tokens a second in all. It waits behind other requests, takes the
+    /// trunk's memory if need be, and saves only states that the job itself may use.
+    pub is_bulk: bool,
+    /// For each choice, tokens that an earlier run generated. They are reported again, and processed
+    /// like a prompt.
+    pub known: Vec<Vec<(u32, Option<Score>)>>,
 }
 
 impl Request {
@@ -124,7 +130,7 @@ impl Drafts {
     }
 }
 
-/// A request is over when each choice has had its end, or with `Failed`.
+/// A request is over when each choice has had its end, or with `Failed` or `Refused`.
 #[derive(Clone, Debug)]
 pub enum Event {
     /// `cached` tokens needed no processing, and the share `done` of the others has had it.
@@ -136,7 +142,10 @@ pub enum Event {
     /// A pass has checked drafts of one choice. Its tokens follow: the accepted ones and one more.
     Checked(Drafts),
     Output(Output),
+    /// The engine is at fault...
     Failed(String),
+    /// ...or the request is, and would fail again.
+    Refused(String),
 }
 
 /// One choice, as far as it has come.
@@ -179,13 +188,13 @@ impl Reply {
         self.answers.iter().all(|answer| answer.end.is_some())
     }
 
-    /// `Failed` becomes the error.
+    /// `Failed` or `Refused` becomes the error.
     pub fn record(&mut self, event: &Event) -> Result<()> {
         match event {
             Event::Prompt { cached, .. } => self.cached_tokens = *cached,
             Event::PromptScore(score) => self.prompt_scores.push(score.clone()),
             Event::Checked(drafts) => self.drafts.add(*drafts),
-            Event::Failed(message) => bail!("{message}"),
+            Event::Failed(message) | Event::Refused(message) => bail!("{message}"),
             Event::Output(Output { choice, token, deltas, end }) => {
                 let answer = &mut self.answers[*choice];
                 answer.tokens.extend(token.clone());

@@ -17,10 +17,10 @@ use crate::experts::DriveReport;
 const IDLE_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Called on the engine's thread, so it must not block. It is dropped when the request is over.
-type Sink = Box<dyn FnMut(Event) + Send>;
+pub type Sink = Box<dyn FnMut(Event) + Send>;
 
 enum Command {
-    Submit(u64, Box<Request>, Sink),
+    Submit(Vec<(u64, Request, Sink)>),
     Cancel(u64),
     Stop,
 }
@@ -69,9 +69,20 @@ impl Service {
     }
 
     pub fn submit(&self, request: Request, sink: impl FnMut(Event) + Send + 'static) -> Ticket {
-        let ticket = self.tickets.fetch_add(1, Ordering::Relaxed);
-        let _ = self.commands.send(Command::Submit(ticket, Box::new(request), Box::new(sink)));
-        Ticket(ticket, self.commands.clone())
+        self.submit_all(vec![(request, Box::new(sink))]).remove(0)
+    }
+
+    /// No pass starts between them.
+    pub fn submit_all(&self, requests: Vec<(Request, Sink)>) -> Vec<Ticket> {
+        let first = self.tickets.fetch_add(requests.len() as u64, Ordering::Relaxed);
+        let tickets = (first..)
+            .take(requests.len())
+            .map(|ticket| Ticket(ticket, self.commands.clone()))
+            .collect();
+        let numbered =
+            (first..).zip(requests).map(|(ticket, (request, sink))| (ticket, request, sink));
+        let _ = self.commands.send(Command::Submit(numbered.collect()));
+        tickets
     }
 
     pub fn status(&self) -> Status {
@@ -121,14 +132,8 @@ impl Worker {
             } else {
                 IDLE_INTERVAL
             }) {
-                Ok(Command::Submit(ticket, request, mut sink)) => {
-                    let open_choices = 1 + request.more_choices;
-                    match self.engine.submit(*request) {
-                        Ok(id) => {
-                            drop(self.clients.insert(id, Client { ticket, sink, open_choices }))
-                        }
-                        Err(error) => sink(Event::Failed(format!("{error:#}"))),
-                    }
+                Ok(Command::Submit(requests)) => {
+                    requests.into_iter().for_each(|request| self.submit(request))
                 }
                 Ok(Command::Cancel(ticket)) => {
                     let cancelled = self.clients.extract_if(|_, client| client.ticket == ticket);
@@ -143,6 +148,14 @@ impl Worker {
         }
     }
 
+    fn submit(&mut self, (ticket, request, mut sink): (u64, Request, Sink)) {
+        let open_choices = 1 + request.more_choices;
+        match self.engine.submit(request) {
+            Ok(id) => drop(self.clients.insert(id, Client { ticket, sink, open_choices })),
+            Err(error) => sink(Event::Refused(format!("{error:#}"))),
+        }
+    }
+
     fn step(&mut self) {
         for (id, event) in self.engine.step() {
             let Some(client) = self.clients.get_mut(&id) else { continue };
@@ -151,7 +164,7 @@ impl Worker {
                     self.generated_tokens += u64::from(token.is_some());
                     client.open_choices -= usize::from(end.is_some());
                 }
-                Event::Failed(_) => client.open_choices = 0,
+                Event::Failed(_) | Event::Refused(_) => client.open_choices = 0,
                 Event::Prompt { .. } | Event::PromptScore(_) | Event::Checked(_) => {}
             }
             (client.sink)(event);

@@ -33,6 +33,8 @@ pub struct Stream {
     pub waypoint: Option<usize>,
     /// Nothing more is reported. It only waits to leave its pass.
     pub is_over: bool,
+    /// Whether it was ended from outside.
+    pub was_cancelled: bool,
     /// The most positions that it may reach.
     context: usize,
     /// What the drafters last guessed, until it has been compared with what came.
@@ -64,6 +66,7 @@ impl Stream {
             cached: None,
             waypoint: None,
             is_over: false,
+            was_cancelled: false,
             context,
             proposals: Proposals::default(),
             scored: if wants_scores { 0 } else { request.prompt.ids.len() },
@@ -93,8 +96,8 @@ impl Stream {
         if self.scored < self.prompt_length() { self.scored } else { self.ids.len() - 1 }
     }
 
-    /// How many drafts could be accepted before it reaches a limit.
-    pub fn room_for_drafts(&self) -> usize {
+    /// How many positions it may process beyond its ids before it reaches a limit.
+    pub fn room_to_grow(&self) -> usize {
         let last = self
             .request
             .max_new
@@ -123,13 +126,32 @@ impl Stream {
             return Ok(());
         }
         let id = self.choose(logits)?;
+        emit(self.push(id, self.request.scores.map(|count| Score::of(logits, Some(id), count)))?);
+        Ok(())
+    }
+
+    /// Goes through the tokens that its request already knows.
+    pub fn replay(&mut self, mut emit: impl FnMut(Event)) -> Result<()> {
+        let request = Arc::clone(&self.request);
+        for (id, score) in request.known.get(self.choice).into_iter().flatten() {
+            if !self.is_over {
+                emit(self.push(*id, score.clone())?);
+            }
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, id: u32, score: Option<Score>) -> Result<Event> {
+        if !self.vocabulary.is_stop(id) {
+            self.guide.iter_mut().try_for_each(|guide| guide.accept(id))?;
+        }
+        self.ids.push(id);
         let (is_reasoning, is_content) = match &self.reader {
             Reader::Raw(_) => (false, !self.vocabulary.is_stop(id)),
             Reader::Chat(parser) => {
                 (parser.is_thinking(), parser.is_in_content() && !self.vocabulary.is_control(id))
             }
         };
-        let score = self.request.scores.map(|count| Score::of(logits, Some(id), count));
         let deltas = match &mut self.reader {
             _ if self.vocabulary.is_stop(id) => Vec::new(),
             Reader::Raw(decoder) => vec![Delta::Content(decoder.push(self.vocabulary.bytes(id)))],
@@ -150,8 +172,7 @@ impl Stream {
         if let Some((_, finish)) = ends.into_iter().find(|(ends, _)| *ends) {
             self.close(finish, &mut output);
         }
-        emit(Event::Output(output));
-        Ok(())
+        Ok(Event::Output(output))
     }
 
     fn choose(&mut self, logits: &[f32]) -> Result<u32> {
@@ -159,12 +180,7 @@ impl Stream {
         let (sampling, mut adjusted) = (&self.request.sampling, logits.to_vec());
         sampling.adjust(&mut adjusted, &self.ids, self.prompt_length());
         self.guide.iter_mut().try_for_each(|guide| guide.restrict(&mut adjusted))?;
-        let id = sampling.choose(&adjusted, self.choice, self.ids.len());
-        if !self.vocabulary.is_stop(id) {
-            self.guide.iter_mut().try_for_each(|guide| guide.accept(id))?;
-        }
-        self.ids.push(id);
-        Ok(id)
+        Ok(sampling.choose(&adjusted, self.choice, self.ids.len()))
     }
 
     /// Passes the content through the stop strings, and drops what is empty.
@@ -190,7 +206,7 @@ impl Stream {
             .extend(Some(self.stops.finish()).filter(|held| !held.is_empty()).map(Delta::Content));
         output.end =
             Some(End { finish, logits_sha256: self.logits_hash.clone().finalize().into() });
-        self.is_over = true;
+        (self.is_over, self.was_cancelled) = (true, finish == Finish::Interrupted);
     }
 
     /// Ends it without a further token.

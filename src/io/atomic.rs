@@ -28,15 +28,26 @@ pub fn write_checked(
     check: impl FnOnce(&Path) -> io::Result<()>,
 ) -> io::Result<()> {
     let directory = path.parent().unwrap_or(Path::new("."));
-    let mut part = tempfile::Builder::new().suffix(PART_SUFFIX).tempfile_in(directory)?;
-    // The lock marks the part as alive. Some filesystems have no locks, which is no reason to stop.
-    let _ = part.as_file().try_lock();
+    let mut part = new_part(directory)?;
     fill(part.as_file_mut())?;
     part.as_file().sync_data()?;
     forget_cached(part.as_file(), 0, 0);
     check(part.path())?;
     part.persist(path)?;
     Ok(())
+}
+
+/// A temporary file that [`remove_abandoned_parts`] deletes if its writer is killed.
+pub fn new_part(directory: &Path) -> io::Result<tempfile::NamedTempFile> {
+    let part = tempfile::Builder::new().suffix(PART_SUFFIX).tempfile_in(directory)?;
+    // The lock marks the part as alive. Some filesystems have no locks, which is no reason to stop.
+    let _ = part.as_file().try_lock();
+    Ok(part)
+}
+
+/// Makes a file's name outlast a power cut. Some filesystems cannot, which is no reason to stop.
+pub fn sync_directory_of(path: &Path) {
+    let _ = path.parent().map(|directory| File::open(directory)?.sync_all());
 }
 
 /// Deletes the temporary files that killed writers left in `directory`.

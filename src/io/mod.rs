@@ -1,6 +1,7 @@
 //! Memory, files and reads: everything that talks to the operating system.
 
 mod atomic;
+mod awake;
 mod cgroup;
 mod direct;
 mod pace;
@@ -10,7 +11,11 @@ pub mod system;
 mod text_file;
 mod watch;
 
-pub use atomic::{create_private_dir, remove_abandoned_parts, write_atomically, write_checked};
+pub use atomic::{
+    create_private_dir, new_part, remove_abandoned_parts, sync_directory_of, write_atomically,
+    write_checked,
+};
+pub use awake::Awake;
 pub use direct::{ALIGNMENT, DirectFile, Extent, forget_cached};
 pub use pace::{Pace, Paces};
 pub use pages::Pages;

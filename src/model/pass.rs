@@ -19,13 +19,16 @@ pub enum Start<D: Device> {
 /// New positions for one sequence.
 pub struct Extension<'a, D: Device> {
     pub start: Start<D>,
-    /// At least one.
+    /// With none, it is only there to be forked from, and must start from a sequence.
     pub ids: &'a [u32],
     /// How many of the last positions need logits.
     pub logits: usize,
     /// How many of the last ids are drafts, which [`Pass::finish`] may take back: not all of them, and
     /// no more than a tile. Nothing may fork from an extension that has any.
     pub drafts: usize,
+    /// Whether only its logits are wanted. It then holds its state for one layer at a time, and its
+    /// sequence comes back empty.
+    pub is_transient: bool,
 }
 
 /// It owns its sequences until it has finished, so none can be used half advanced. It may be put
@@ -39,6 +42,7 @@ pub struct Pass<D: Device> {
     /// For each sequence.
     drafts: Vec<usize>,
     tentative: Tentative<D>,
+    spare_states: Vec<D::DeltaState>,
     rows: usize,
     layer: usize,
     /// Whether `layer` has had its attention, which changes the sequences and must not be repeated.
@@ -70,9 +74,12 @@ impl<D: Device> Pass<D> {
             (Vec::<Sequence<D>>::new(), Vec::new(), Vec::new());
         let (mut runs, mut last_rows) = (Vec::<Vec<Run>>::new(), Vec::new());
         let all_drafts = Vec::from_iter(extensions.iter().map(|extension| extension.drafts));
-        for (index, Extension { start, ids, logits, drafts }) in extensions.into_iter().enumerate()
+        // For each transient sequence, the tile and the run that last needs its state.
+        let mut last_uses = Vec::new();
+        for (index, Extension { start, ids, logits, drafts, is_transient }) in
+            extensions.into_iter().enumerate()
         {
-            assert!(drafts < ids.len() && drafts <= d.tile_rows() && logits <= ids.len());
+            assert!(drafts < ids.len().max(1) && drafts <= d.tile_rows() && logits <= ids.len());
             let (mut sequence, mut forks) = match start {
                 Start::From(sequence) => (sequence, None),
                 Start::ForkOf(parent) => (
@@ -88,23 +95,31 @@ impl<D: Device> Pass<D> {
                 position: end_position - back,
             }));
             let mut row = all_ids.len();
+            last_uses.push(is_transient.then_some((0, 0)));
             while row < end {
                 let (tile, first) = (row / d.tile_rows(), row % d.tile_rows());
                 let count = (d.tile_rows() - first).min(end - row);
                 runs.resize_with(tile + 1, Vec::new);
+                for used in forks.into_iter().chain([index]) {
+                    last_uses[used].iter_mut().for_each(|last| *last = (tile, runs[tile].len()));
+                }
                 runs[tile].push(Run {
                     sequence: index,
                     rows: first..first + count,
                     first_position: sequence.positions,
                     drafts: (row + count).saturating_sub(end - drafts).min(count),
                     forks: forks.take(),
+                    releases: Vec::new(),
                 });
                 sequence.positions += count;
                 row += count;
             }
             all_ids.extend_from_slice(ids);
             sequences.push(sequence);
-            last_rows.push(end - drafts - 1);
+            last_rows.extend((!ids.is_empty()).then(|| end - drafts - 1));
+        }
+        for (sequence, last) in last_uses.into_iter().enumerate() {
+            last.into_iter().for_each(|(tile, run)| runs[tile][run].releases.push(sequence));
         }
         let tile = |(runs, ids)| {
             Ok(Tile { runs, stream: Stream::new(d.upload(&embed(ids)?, model.config.hidden_size)) })
@@ -119,6 +134,7 @@ impl<D: Device> Pass<D> {
             last_rows,
             drafts: all_drafts,
             tentative: Tentative::default(),
+            spare_states: Vec::new(),
             rows: all_ids.len(),
             layer: 0,
             attended: false,
@@ -155,12 +171,21 @@ impl<D: Device> Pass<D> {
             if self.layer.is_multiple_of(model.config.attn_res_block_size) {
                 stream.close_block();
             }
-            let runs = Runs { runs, sequences: &mut self.sequences, layer: self.layer };
+            let view = Runs {
+                runs,
+                sequences: &mut self.sequences,
+                layer: self.layer,
+                spare: &mut self.spare_states,
+            };
             let out = match &layer.attention {
-                Attention::Kda(kda) => kda.forward(d, w, &x, runs, &mut self.tentative),
-                Attention::Mla(mla) => mla.forward(d, w, &x, runs),
+                Attention::Kda(kda) => kda.forward(d, w, &x, view, &mut self.tentative),
+                Attention::Mla(mla) => mla.forward(d, w, &x, view),
             };
             stream.add(d, out);
+            for &released in runs.iter().flat_map(|run| &run.releases) {
+                let state = &mut self.sequences[released].layers[self.layer];
+                (state.entries, state.index_keys) = Default::default();
+            }
         }
     }
 

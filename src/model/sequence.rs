@@ -65,6 +65,8 @@ pub(super) struct Run {
     pub drafts: usize,
     /// The sequence whose state this one starts from, if these are its first rows.
     pub forks: Option<usize>,
+    /// The transient sequences whose state no later run needs.
+    pub releases: Vec<usize>,
 }
 
 /// One layer's view of a tile's sequences.
@@ -72,6 +74,8 @@ pub(super) struct Runs<'a, D: Device> {
     pub runs: &'a [Run],
     pub sequences: &'a mut [Sequence<D>],
     pub layer: usize,
+    /// Released KDA states, whose memory the next forks take.
+    pub spare: &'a mut Vec<D::DeltaState>,
 }
 
 impl<D: Device> Runs<'_, D> {
@@ -84,10 +88,23 @@ impl<D: Device> Runs<'_, D> {
     pub fn advance(&mut self, mut advance: impl FnMut(&Run, &mut LayerState<D>)) {
         for run in self.runs {
             if let Some(parent) = run.forks {
-                self.sequences[run.sequence].layers[self.layer] =
-                    self.sequences[parent].layers[self.layer].clone();
+                let (parent, mut delta) = (&self.sequences[parent].layers[self.layer], None);
+                if parent.delta.is_some() {
+                    delta = self.spare.pop();
+                    delta.clone_from(&parent.delta);
+                }
+                self.sequences[run.sequence].layers[self.layer] = LayerState {
+                    delta,
+                    entries: parent.entries.clone(),
+                    index_keys: parent.index_keys.clone(),
+                };
             }
             advance(run, &mut self.sequences[run.sequence].layers[self.layer]);
+            let released = run
+                .releases
+                .iter()
+                .filter_map(|&sequence| self.sequences[sequence].layers[self.layer].delta.take());
+            self.spare.extend(released);
         }
     }
 

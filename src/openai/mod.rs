@@ -6,5 +6,5 @@ mod reply;
 mod request;
 
 pub use messages::{conversation, message_json};
-pub use reply::{Chunks, Head, error_json, finish_reason};
+pub use reply::{Chunks, Head, Style, error_json, finish_reason};
 pub use request::{Asked, Intake, Kind};

@@ -96,7 +96,10 @@ pub async fn guard(State(server): Shared, request: Request, next: Next) -> Respo
             .map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone())),
     );
     let mut response = if request.method() == Method::OPTIONS {
-        added.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
+        added.insert(
+            header::ACCESS_CONTROL_ALLOW_METHODS,
+            HeaderValue::from_static("GET, POST, DELETE"),
+        );
         let asked = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS);
         added.extend(asked.map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone())));
         StatusCode::NO_CONTENT.into_response()

@@ -57,7 +57,9 @@ impl Log {
                 self.open_choices -= usize::from(end.is_some());
             }
             Event::Checked(_) => {}
-            Event::Failed(_) => (self.open_choices, self.has_failed) = (0, true),
+            Event::Failed(_) | Event::Refused(_) => {
+                (self.open_choices, self.has_failed) = (0, true)
+            }
         }
         self.bytes += 2 * size_of::<Event>();
         self.events.push(event);

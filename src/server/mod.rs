@@ -1,6 +1,7 @@
 //! The HTTP server: OpenAI's routes, a page, and what a monitor needs.
 
 mod access;
+mod batches;
 mod body;
 mod completions;
 mod error;
@@ -24,6 +25,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::engine::Service;
 use crate::openai::{Intake, Kind};
 pub use access::Access;
+pub use batches::Batches;
 pub use body::Bodies;
 use error::ApiError;
 pub use jobs::JobLimits;
@@ -40,6 +42,7 @@ pub struct Settings {
     pub access: Access,
     pub bodies: Bodies,
     pub limits: JobLimits,
+    pub batches: Batches,
 }
 
 struct Server {
@@ -50,6 +53,7 @@ struct Server {
     bodies: Bodies,
     intake: Intake,
     jobs: Arc<Jobs>,
+    batches: Batches,
     counters: metrics::Counters,
 }
 
@@ -63,10 +67,10 @@ pub fn serve(
     settings: Settings,
     ready: impl FnOnce(),
 ) -> Result<()> {
-    let Settings { model, is_made_up, access, bodies, limits } = settings;
+    let Settings { model, is_made_up, access, bodies, limits, batches } = settings;
     let jobs = Arc::new(Jobs::new(service, limits));
     let counters = metrics::Counters::default();
-    let server = Server {
+    let server = Arc::new(Server {
         model,
         is_made_up,
         started: unix_time(),
@@ -74,8 +78,10 @@ pub fn serve(
         bodies,
         intake,
         jobs: Arc::clone(&jobs),
+        batches,
         counters,
-    };
+    });
+    let batch_runner = batches::Runner::start(Arc::clone(&server))?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .max_blocking_threads(4)
@@ -87,7 +93,7 @@ pub fn serve(
         let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-        let serving = axum::serve(listener, routes(Arc::new(server))).with_graceful_shutdown(async { drop(stopped.await) });
+        let serving = axum::serve(listener, routes(server)).with_graceful_shutdown(async { drop(stopped.await) });
         let serving = tokio::spawn(serving.into_future());
         ready();
         let engine_dies = async {
@@ -103,6 +109,7 @@ pub fn serve(
         Ok(())
     });
     runtime.shutdown_background();
+    drop(batch_runner);
     jobs.service.stop();
     outcome
 }
@@ -126,6 +133,7 @@ fn routes(server: Arc<Server>) -> Router {
             }),
         )
         .route("/models/{*name}", get(model))
+        .merge(batches::routes())
         .route("/tokenize", post(tokenize))
         .route("/health", get(|| async { json_response(&json!({ "status": "ok" })) }));
     let file =

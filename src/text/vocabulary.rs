@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 
 use crate::checkpoint::read_json;
 use crate::io::read_text;
@@ -74,6 +75,16 @@ impl Vocabulary {
     /// A control token's bytes are its spelling.
     pub fn bytes(&self, id: u32) -> &[u8] {
         &self.tokens[id as usize]
+    }
+
+    /// SHA-256 of every token's length and bytes, and of the stop ids.
+    pub fn digest(&self) -> [u8; 32] {
+        let mut hash = Sha256::new();
+        for token in &self.tokens {
+            hash.update((token.len() as u64).to_le_bytes());
+            hash.update(token);
+        }
+        hash.chain_update(bytemuck::cast_slice::<_, u8>(&self.stop_ids)).finalize().into()
     }
 
     pub fn size(&self) -> usize {

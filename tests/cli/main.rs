@@ -3,6 +3,7 @@
 mod chat;
 mod drafts;
 mod drives;
+mod jobs;
 mod place;
 mod refusals;
 mod run;

@@ -72,6 +72,11 @@ class Server:
         while rows != (rows := self.metric("rows")) or self.metric("active_sequences"):
             time.sleep(0.3)
 
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.stop = lambda: None
+
     def stop(self):
         self.process.send_signal(signal.SIGTERM)
         assert self.process.wait(60) == 0 and "panicked" not in self.log(), self.log()

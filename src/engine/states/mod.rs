@@ -33,7 +33,7 @@ pub enum Keeping {
     Off,
 }
 
-struct Kept {
+pub struct Kept {
     ids: Arc<[u32]>,
     sequence: Arc<Sequence<Cpu>>,
 }
@@ -164,13 +164,20 @@ impl States {
 
     /// `sequence` has processed a first part of `ids`.
     pub fn save(&mut self, ids: &[u32], sequence: Sequence<Cpu>) {
+        if let Some(Kept { ids, sequence }) = self.keep_in_memory(ids, sequence) {
+            let copy = Kept { ids: Arc::clone(ids), sequence: Arc::clone(sequence) };
+            self.order(Order::Write(copy));
+        }
+    }
+
+    /// Returns it if it is new.
+    pub fn keep_in_memory(&mut self, ids: &[u32], sequence: Sequence<Cpu>) -> Option<&Kept> {
         let ids = &ids[..sequence.positions()];
         if !self.is_on() || ids.len() < LEAST_GAIN || self.mark_used(ids) {
-            return;
+            return None;
         }
-        let (ids, sequence) = (Arc::from(ids), Arc::new(sequence));
-        self.order(Order::Write(Kept { ids: Arc::clone(&ids), sequence: Arc::clone(&sequence) }));
-        self.memory.push(Kept { ids, sequence });
+        self.memory.push(Kept { ids: Arc::from(ids), sequence: Arc::new(sequence) });
+        self.memory.last()
     }
 
     pub fn remove(&mut self, ids: &[u32]) {

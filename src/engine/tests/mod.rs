@@ -3,6 +3,7 @@ mod batching;
 mod drafts;
 mod drives;
 mod files;
+mod jobs;
 mod same_bits;
 mod saved_states;
 
@@ -69,7 +70,7 @@ fn random_ids(seed: u64, count: usize) -> Vec<u32> {
 }
 
 fn extension(start: Start<Cpu>, ids: &[u32]) -> Extension<'_, Cpu> {
-    Extension { start, ids, logits: ids.len(), drafts: 0 }
+    Extension { start, ids, logits: ids.len(), drafts: 0, is_transient: false }
 }
 
 fn fresh(engine: &Engine) -> Start<Cpu> {

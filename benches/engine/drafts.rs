@@ -1,37 +1,21 @@
-//! What the controller makes of a scripted drafter: `cargo bench --bench drafts -- DIR`, where `DIR`
-//! is from `millrace synth --preset slice`. The passes are real. The drafter knows the reply, is right
-//! at a stated rate, and costs nothing.
-
-// The library keeps these private, since whatever is public must stay as it is.
-#[allow(unused)]
-#[path = "../src"]
-mod library {
-    pub mod checkpoint;
-    pub mod draft;
-    pub mod engine;
-    pub mod experts;
-    pub mod install;
-    pub mod io;
-    pub mod kernels;
-    pub mod model;
-    pub mod openai;
-    pub mod text;
-}
+//! What the controller makes of a scripted drafter. The passes are real. The drafter knows the reply,
+//! is right at a stated rate, and costs nothing.
 
 use std::sync::atomic::AtomicBool;
 
-use anyhow::{Context, Result, ensure};
-use draft::scripted::Scripted;
-use draft::{DEEPEST, Footprint, Team};
-use engine::{Engine, Opened, Options, Request, Run};
-use library::*;
+use anyhow::{Result, ensure};
+
+use crate::draft::scripted::Scripted;
+use crate::draft::{DEEPEST, Footprint, Team};
+use crate::engine::{Engine, Opened, Options, Request, Run};
+use crate::install::Locations;
+use crate::text;
 
 const MEMORY_BYTES: u64 = 8_000_000_000;
 const PROMPT: std::ops::Range<u32> = 1000..1016;
 const TOKENS: usize = 128;
-const ROUNDS: usize = 3;
 /// The acceptance in percent, and the depth if it is fixed. The first has no drafts.
-const ARMS: [(usize, Option<usize>); 8] = [
+pub const ARMS: [(usize, Option<usize>); 8] = [
     (0, Some(0)),
     (0, None),
     (100, None),
@@ -51,25 +35,22 @@ fn run(engine: &mut Engine) -> Result<Run> {
     engine.generate(request(), &AtomicBool::new(false), |_, _| Ok(()))
 }
 
-fn main() -> Result<()> {
-    let root = std::env::args().skip(1).find(|word| !word.starts_with("--"));
-    let locations = install::Locations {
-        root: root.context("name the checkpoint's directory")?.into(),
-        ..Default::default()
-    };
-    io::system::tune_heap();
+pub fn compare(
+    locations: &Locations,
+    arms: &[(usize, Option<usize>)],
+    rounds: usize,
+) -> Result<()> {
     let options = Options { memory_bytes: Some(MEMORY_BYTES), ..Options::default() };
-    let mut engine =
-        Opened::new(&locations, options)?.plan_for(&request())?.load(|_| {}, |_| {})?;
+    let mut engine = Opened::new(locations, options)?.plan_for(&request())?.load(|_| {}, |_| {})?;
     let expected = run(&mut engine)?.reply.answers;
     let text = Vec::from_iter(PROMPT.chain(expected[0].ids()));
 
-    let mut rates = ARMS.map(|_| Vec::new());
-    for round in 0..ROUNDS {
+    let mut rates = vec![Vec::new(); arms.len()];
+    for round in 0..rounds {
         // Every other round runs backwards, so that a drift favours no arm.
-        for step in 0..ARMS.len() {
-            let arm = if round % 2 == 0 { step } else { ARMS.len() - 1 - step };
-            let (acceptance, depth) = ARMS[arm];
+        for step in 0..arms.len() {
+            let arm = if round % 2 == 0 { step } else { arms.len() - 1 - step };
+            let (acceptance, depth) = arms[arm];
             let mut team = Team::new(depth.unwrap_or(DEEPEST));
             team.add(
                 "scripted",
@@ -83,7 +64,7 @@ fn main() -> Result<()> {
             rates[arm].push((expected[0].tokens.len() - 1) as f64 / decode_time.as_secs_f64());
             eprintln!(
                 "{:?}: {:.2} tok/s, {} passes, {:?}",
-                ARMS[arm], rates[arm][round], totals.passes, totals.drafts
+                arms[arm], rates[arm][round], totals.passes, totals.drafts
             );
         }
     }
@@ -91,14 +72,14 @@ fn main() -> Result<()> {
         "| Scripted acceptance | Depth | tok/s, median (range) | Against no drafts |\n|---|---|---|---|"
     );
     rates.iter_mut().for_each(|rates| rates.sort_by(f64::total_cmp));
-    for ((acceptance, depth), own) in ARMS.into_iter().zip(&rates) {
+    for ((acceptance, depth), own) in arms.iter().zip(&rates) {
         let (depth, median) =
-            (depth.map_or("controlled".into(), |depth| depth.to_string()), own[ROUNDS / 2]);
-        let ratio = median / rates[0][ROUNDS / 2];
+            (depth.map_or("controlled".into(), |depth| depth.to_string()), own[rounds / 2]);
+        let ratio = median / rates[0][rounds / 2];
         println!(
             "| {acceptance} % | {depth} | {median:.2} ({:.2}–{:.2}) | {ratio:.2} × |",
             own[0],
-            own[ROUNDS - 1]
+            own[rounds - 1]
         );
     }
     Ok(())

@@ -1,0 +1,37 @@
+//! The whole engine on a checkpoint from `millrace synth --preset slice DIR`:
+//! `cargo bench --bench engine -- (drafts | wrong-drafts | jobs) DIR`.
+
+// The library keeps these private, since whatever is public must stay as it is.
+#[allow(unused)]
+#[path = "../../src"]
+mod library {
+    pub mod checkpoint;
+    pub mod draft;
+    pub mod engine;
+    pub mod experts;
+    pub mod install;
+    pub mod io;
+    pub mod kernels;
+    pub mod model;
+    pub mod openai;
+    pub mod text;
+}
+mod drafts;
+mod jobs;
+
+use anyhow::{Result, bail};
+use library::*;
+
+fn main() -> Result<()> {
+    io::system::tune_heap();
+    let words = Vec::from_iter(std::env::args().skip(1).filter(|word| !word.starts_with("--")));
+    let locations = |root: &str| install::Locations { root: root.into(), ..Default::default() };
+    match Vec::from_iter(words.iter().map(String::as_str))[..] {
+        ["drafts", root] => drafts::compare(&locations(root), &drafts::ARMS, 3),
+        // A small difference takes more rounds to see.
+        ["wrong-drafts", root] => drafts::compare(&locations(root), &drafts::ARMS[..2], 7),
+        ["jobs", root] => jobs::run(locations(root)),
+        [] => Ok(println!("engine: skipped, since it needs a case and a checkpoint")),
+        _ => bail!("give drafts, wrong-drafts or jobs, and the checkpoint's directory"),
+    }
+}

@@ -1,0 +1,62 @@
+//! `millrace batch`
+
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::job::{Course, JobFlags};
+use super::model_flags::ModelFlags;
+use super::reply_flags::usual_effort;
+use crate::engine::{Keeping, Service};
+use crate::jobs::batch::Batch;
+use crate::jobs::{Basis, Destination, Input};
+use crate::openai::Intake;
+use crate::text::{Codec, Effort};
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// JSON Lines: on each, `custom_id`, `url` and `body`
+    input: PathBuf,
+    /// The most tokens in a reply; a request for more is clamped
+    #[arg(long, value_name = "N", default_value = "1000000")]
+    max_tokens: NonZero<usize>,
+    /// For a request that names none [default: $K3_REASONING_EFFORT, else max]
+    #[arg(long, value_name = "EFFORT")]
+    reasoning_effort: Option<Effort>,
+    #[command(flatten)]
+    job: JobFlags,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+pub fn run(flags: &Flags) -> Result<ExitCode> {
+    let (input, destination) =
+        (Input::open(&flags.input)?, Destination::new(&flags.job.output, &flags.input)?);
+    let (opened, _demo_files) = flags.model.open(Keeping::Disk)?;
+    let intake = Intake {
+        codec: Arc::new(Codec::new(Arc::clone(&opened.vocabulary))?),
+        config: opened.config().clone(),
+        context: opened.config().max_position_embeddings,
+        most_new: flags.max_tokens.get(),
+        effort: flags.reasoning_effort.map_or_else(usual_effort, Ok)?,
+    };
+    intake.codec.prepare_grammars()?;
+    let batch =
+        Batch::new(input, &intake, opened.model_name(), &Basis::of(&opened), flags.job.shard)?;
+    let course = Course {
+        job: &batch,
+        destination,
+        may_be_raw: batch.has_raw,
+        workload: &|| batch.workload(),
+        work: &|engine, context, journal, watch| {
+            let service = Service::start(engine)?;
+            batch.run(&service, context, journal, watch)?;
+            service.stop();
+            Ok(service.status().totals)
+        },
+    };
+    flags.job.conduct(opened, &course)
+}

@@ -1,0 +1,96 @@
+//! `millrace classify`
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::job::{Course, JobFlags};
+use super::model_flags::ModelFlags;
+use super::run::LARGEST_TEXT_BYTES;
+use crate::draft::Wishes;
+use crate::engine::Keeping;
+use crate::io::read_text;
+use crate::jobs::classify::{Classify, Rubric, Settings};
+use crate::jobs::{Basis, Destination, Input};
+use crate::text::Codec;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// A CSV or TSV with a header, JSON Lines, or a list with an item on each line
+    input: PathBuf,
+    /// The labels to choose from, such as travel,meals,rent
+    #[arg(
+        long,
+        value_name = "A,B,C",
+        value_delimiter = ',',
+        required = true,
+        allow_hyphen_values = true
+    )]
+    labels: Vec<String>,
+    /// The column to show the model; repeatable [default: all, each with its name]
+    #[arg(long = "column", value_name = "NAME")]
+    columns: Vec<String>,
+    /// What the labels mean, and how to choose
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    instructions: Option<String>,
+    /// A file with those instructions
+    #[arg(long, value_name = "FILE", conflicts_with = "instructions")]
+    instructions_file: Option<PathBuf>,
+    /// Add a column that marks the rows whose margin is below this, from 0 to 1
+    #[arg(long, value_name = "MARGIN", value_parser = parse_margin)]
+    review_below: Option<f32>,
+    /// Write 0,5 for 0.5, as some spreadsheets expect
+    #[arg(long)]
+    decimal_comma: bool,
+    #[command(flatten)]
+    job: JobFlags,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+fn parse_margin(text: &str) -> Result<f32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|margin| (0.0..=1.0).contains(margin))
+        .ok_or("expected a number from 0 to 1, such as 0.2")
+}
+
+pub fn run(flags: &Flags) -> Result<ExitCode> {
+    let (input, destination) =
+        (Input::open(&flags.input)?, Destination::new(&flags.job.output, &flags.input)?);
+    let from_file = flags
+        .instructions_file
+        .as_deref()
+        .map(|path| read_text(path, LARGEST_TEXT_BYTES))
+        .transpose()?;
+    let (mut opened, _demo_files) = flags.model.open(Keeping::Off)?;
+    opened.options.drafts = Wishes::NONE;
+    let (codec, context) =
+        (Codec::new(Arc::clone(&opened.vocabulary))?, opened.config().max_position_embeddings);
+    let rubric = Rubric::new(
+        &codec,
+        context,
+        &flags.labels,
+        from_file.as_deref().or(flags.instructions.as_deref()),
+    )?;
+    let settings = Settings {
+        columns: &flags.columns,
+        review_below: flags.review_below,
+        has_decimal_comma: flags.decimal_comma,
+        output: &flags.job.output,
+        shard: flags.job.shard,
+    };
+    let classify = Classify::new(input, &codec, rubric, &Basis::of(&opened), &settings)?;
+    let course = Course {
+        job: &classify,
+        destination,
+        may_be_raw: false,
+        workload: &|| classify.workload(),
+        work: &|mut engine, _, journal, watch| {
+            classify.run(&mut engine, journal, watch).map(|()| engine.totals())
+        },
+    };
+    flags.job.conduct(opened, &course)
+}

@@ -1,0 +1,191 @@
+//! What `batch` and `classify` share: their flags, and the course of a job from forecast to receipt.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use indicatif::HumanDuration;
+use jiff::civil::{DateTime, Time};
+use jiff::{Timestamp, ZonedDateTime};
+
+use super::interrupt::{INTERRUPTED, catch_interrupts};
+use super::model_flags::load;
+use super::terminal::{Progress, say, show};
+use crate::engine::{Engine, Opened, Totals};
+use crate::io::Awake;
+use crate::io::system::show_bytes;
+use crate::jobs::{self, Destination, Forecast, Job, Journal, Shard, Watch, Workload};
+
+/// The output is complete, and some of its items are errors.
+const SOME_FAILED: u8 = 3;
+const PAST_DEADLINE: u8 = 4;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Job")]
+pub struct JobFlags {
+    /// Where the results go, once all are there. The journal and the receipt go beside it
+    #[arg(long, short, value_name = "FILE")]
+    pub output: PathBuf,
+    /// Check the input, forecast the time, bytes and memory, and do nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Stop at this local time, such as 07:00 or "2027-01-04 07:00"; the same command goes on from there
+    #[arg(long, value_name = "TIME", value_parser = |text: &str| deadline(text, &ZonedDateTime::now()))]
+    until: Option<Timestamp>,
+    /// Do only the I-th of N consecutive parts, counted from 1
+    #[arg(long, value_name = "I/N", default_value = "1/1")]
+    pub shard: Shard,
+    /// Discard the work done so far
+    #[arg(long)]
+    restart: bool,
+}
+
+/// A time of day is the next such time.
+fn deadline(text: &str, now: &ZonedDateTime) -> Result<Timestamp, &'static str> {
+    let at = |moment: DateTime| {
+        moment.to_zoned_datetime(now.time_zone().clone()).ok().map(|moment| moment.timestamp())
+    };
+    let of_day = || {
+        let time: Time =
+            format!("{}{text}", if text.find(':')? == 1 { "0" } else { "" }).parse().ok()?;
+        [now.date(), now.date().tomorrow().ok()?]
+            .into_iter()
+            .filter_map(|date| at(date.to_datetime(time)))
+            .find(|&moment| moment > now.timestamp())
+    };
+    let found = text.parse().ok().or_else(|| text.parse().map_or_else(|_| of_day(), at));
+    found.ok_or("expected a time on the 24-hour clock, such as 07:00 or \"2027-01-04 07:00\"")
+}
+
+fn status(failed: usize) -> ExitCode {
+    if failed == 0 { ExitCode::SUCCESS } else { SOME_FAILED.into() }
+}
+
+/// A job, and how to size it up and to do it.
+pub struct Course<'a> {
+    pub job: &'a dyn Job,
+    pub destination: Destination,
+    pub may_be_raw: bool,
+    pub workload: &'a dyn Fn() -> Result<Workload>,
+    pub work: Work<'a>,
+}
+
+/// It is given the context that memory allows.
+type Work<'a> = &'a dyn Fn(Engine, usize, &mut Journal, Watch) -> Result<Totals>;
+
+impl JobFlags {
+    pub fn conduct(&self, opened: Opened, course: &Course) -> Result<ExitCode> {
+        let Course { job, destination, .. } = course;
+        let (items, output) = (job.items().len(), self.output.display());
+        if self.dry_run {
+            return forecast(opened, course);
+        }
+        let finished =
+            destination.finished(*job).filter(|_| !self.restart && !destination.journal.exists());
+        if let Some(failed) = finished {
+            say(&format!(
+                "[job] {output} is already complete: {items} items, {failed} failed. --restart does it again"
+            ));
+            return Ok(status(failed));
+        }
+        let mut journal =
+            Journal::open(&destination.journal, &job.terms(), job.items(), self.restart)?;
+        let before = journal.progress(0.0).done;
+        say(&format!(
+            "[job] {items} items{}",
+            if before > 0 { format!(", resuming with {before} done") } else { String::new() }
+        ));
+        let is_late = || self.until.is_some_and(|until| Timestamp::now() >= until);
+        let mut stop = PAST_DEADLINE;
+        if !journal.is_complete() && !is_late() {
+            let (_awake, spine) = (Awake::hold(), opened.options.spine);
+            let planned = opened.plan(jobs::OWN_BYTES, course.may_be_raw)?;
+            let context = planned.summary().context;
+            let (engine, interrupt) = (load(planned, spine)?, catch_interrupts()?);
+            let (bar, started) =
+                (Progress::new(format!("[job] {} items", items - before)), Instant::now());
+            let totals = (course.work)(engine, context, &mut journal, &mut |progress| {
+                bar.set(
+                    ((progress.done - before) as f64 + progress.begun) / (items - before) as f64,
+                );
+                !interrupt.load(Ordering::Relaxed) && !is_late()
+            })?;
+            drop(bar);
+            let read = show_bytes(totals.experts.bytes + totals.trunk_bytes);
+            say(&format!(
+                "[job] {:.1} s, {} passes, {} rows, {read} read",
+                started.elapsed().as_secs_f64(),
+                totals.passes,
+                totals.rows
+            ));
+            if interrupt.load(Ordering::Relaxed) {
+                stop = INTERRUPTED;
+            }
+        }
+        let jobs::Progress { done, failed, .. } = journal.progress(0.0);
+        if !journal.is_complete() {
+            let cause = if stop == INTERRUPTED { "interrupted" } else { "stopped at the deadline" };
+            say(&format!(
+                "[job] {cause} with {done} of {items} items done; the same command resumes"
+            ));
+            return Ok(stop.into());
+        }
+        destination.publish(*job, journal)?;
+        say(&format!("[job] wrote {output} and its receipt: {items} items, {failed} failed"));
+        Ok(status(failed))
+    }
+}
+
+fn forecast(opened: Opened, course: &Course) -> Result<ExitCode> {
+    let (work, options) = ((course.workload)()?, opened.options.clone());
+    let Forecast { seconds, bytes, passes, at_once, plan } =
+        Forecast::new(&work, &opened.plan(jobs::OWN_BYTES, course.may_be_raw)?, &options)?;
+    let size = |bytes: usize| show_bytes(bytes as u64);
+    show(&format!("Items    {}, of which {} will fail", course.job.items().len(), work.failed));
+    show(&format!(
+        "Work     {} prompt rows and {} new tokens, in about {passes} passes",
+        work.rows, work.new_tokens
+    ));
+    show(&format!(
+        "Time     about {} after loading",
+        HumanDuration(Duration::from_secs_f64(seconds.clamp(1.0, 1e12)))
+    ));
+    show(&format!("Reading  about {}", show_bytes(bytes as u64)));
+    let sequences =
+        if work.sequences > 0 { format!("{at_once} sequences at once, ") } else { String::new() };
+    show(&format!(
+        "Memory   up to {}: {sequences}{} of trunk held, {} of cache",
+        size(plan.limit_bytes),
+        size(plan.trunk_bytes - plan.streamed_bytes),
+        size(plan.cache_bytes)
+    ));
+    show("This forecast is modelled from this machine's measured rates, for the whole job.");
+    if work.sequences > 0 {
+        show(&format!(
+            "Each reply is taken to reach its limit, or {} tokens.",
+            jobs::batch::USUAL_REPLY
+        ));
+    }
+    Ok(status(work.failed))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_of_day_is_the_next_one_in_the_local_zone_even_across_a_clock_change() {
+        let zone = jiff::tz::TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
+        let now = jiff::civil::date(2027, 3, 27).at(22, 0, 0, 0).to_zoned_datetime(zone).unwrap();
+        let minutes = |text| {
+            deadline(text, &now).map(|moment| moment.duration_since(now.timestamp()).as_mins()).ok()
+        };
+        assert_eq!(
+            ["07:00", "7:00", "22:30:00", "2027-03-27 21:00", "2027-03-27T22:00Z"].map(minutes),
+            [480, 480, 30, -60, 60].map(Some)
+        );
+        assert_eq!(["25:00", "7am", "7", ""].map(minutes), [None; 4]);
+    }
+}

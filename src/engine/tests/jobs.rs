@@ -1,0 +1,98 @@
+//! What jobs ask of the engine: scored labels, resumed replies, and many sequences at once.
+
+use std::collections::HashMap;
+
+use super::batching::{drain, submit, varied};
+use super::*;
+use crate::engine::memory::Load;
+use crate::model::footprint;
+
+#[test]
+fn a_label_scores_what_its_tokens_do_after_that_text_alone_at_any_pass_size() {
+    let (model, prefix) = (write(miniature(), 1), random_ids(0, 150));
+    let labels =
+        [vec![5], vec![6, 7, 8, 9], vec![6, 7, 1, 2, 3], vec![6, 7, 1, 4], vec![9, 9], vec![6, 2]];
+    let texts =
+        Vec::from_iter((1..25).map(|seed| random_ids(seed, 1 + (seed as usize).pow(2) % 70)));
+    let mut alone = load(model.path(), options(Precision::Int8));
+    let mut score_alone = |text: &[u32], label: &[u32]| {
+        let reply = generate(
+            &mut alone,
+            Request { prompt_scores: Some(0), ..request(&[&prefix, text, label].concat(), 0) },
+        )
+        .unwrap();
+        reply.prompt_scores[prefix.len() + text.len() - 1..]
+            .iter()
+            .flat_map(|score| score.logprob)
+            .fold(0.0, |sum, logprob| sum + logprob)
+    };
+    let expected = Vec::from_iter(
+        texts.iter().map(|text| labels.each_ref().map(|label| score_alone(text, label)).to_vec()),
+    );
+
+    let tree = Labels::new(&labels);
+    assert_eq!(tree.rows(), 6);
+    for pass_rows in [None, Some(200), Some(30), Some(1)] {
+        let mut engine = load(model.path(), Options { pass_rows, ..options(Precision::Int8) });
+        let (mut scorer, mut found) = (Scorer::new(&mut engine, &prefix, &tree), Vec::new());
+        assert!(scorer.score(&[&texts[0]], &mut |_| false).unwrap().is_none());
+        while found.len() < texts.len() {
+            let rest = Vec::from_iter(texts[found.len()..].iter().map(Vec::as_slice));
+            found.extend(scorer.score(&rest, &mut |_| true).unwrap().unwrap());
+        }
+        assert_eq!(found, expected, "{pass_rows:?}");
+        assert_eq!(
+            engine.totals().rows,
+            150 + texts.iter().map(|text| text.len() + 6).sum::<usize>()
+        );
+        assert!(pass_rows.is_some() || engine.totals().passes == 1);
+    }
+}
+
+#[test]
+fn a_reply_goes_on_from_any_of_its_tokens_without_decoding_them_again() {
+    let model = write(miniature(), 1);
+    let mut engine = load(model.path(), options(Precision::Int8));
+    for seed in 0..30 {
+        let ask = || Request { prompt_scores: None, is_bulk: true, ..varied(seed) };
+        let expected = generate(&mut engine, ask()).unwrap().answers;
+        let part = |(choice, answer): (usize, &Answer)| {
+            let tokens = answer.tokens.iter().take(seed as usize + 9 * choice);
+            tokens.map(|token| (token.id, token.score.clone())).collect()
+        };
+        let (known, passes) =
+            (expected.iter().enumerate().map(part).collect(), engine.totals().passes);
+        let found = generate(&mut engine, Request { known, ..ask() }).unwrap().answers;
+        assert!(
+            found
+                .iter()
+                .zip(&expected)
+                .all(|(a, b)| (&a.tokens, &a.content) == (&b.tokens, &b.content)),
+            "{seed}"
+        );
+        assert!(engine.totals().passes - passes <= 25_usize.saturating_sub(seed as usize).max(1));
+    }
+}
+
+#[test]
+fn a_job_processes_its_prefix_once_in_little_memory_and_lets_other_requests_go_first() {
+    let model = write(miniature(), 1);
+    let mut engine =
+        load(model.path(), Options { keeping: Keeping::Memory, ..options(Precision::Int8) });
+    let load =
+        Load { positions: 120, other_bytes: 12 * footprint::sequence_bytes(engine.config(), 120) };
+    let spare = engine.runner.plan.spare_bytes(load, 600).unwrap();
+    engine.runner.plan.set_aside(spare);
+    let (mut replies, mut most_active) = (HashMap::new(), 0);
+    for seed in 1..=60 {
+        let ids = [random_ids(0, 100), vec![seed as u32], random_ids(seed, 9)].concat();
+        submit(&mut engine, &mut replies, Request { is_bulk: true, ..request(&ids, 1) });
+    }
+    let urgent = submit(&mut engine, &mut replies, request(&[1, 2, 3], 1));
+    assert_eq!(engine.waiting[0].id, urgent);
+    drain(&mut engine, &mut replies, |engine, _| {
+        most_active = most_active.max(engine.active.len())
+    });
+    assert!((3..40).contains(&most_active), "{most_active}");
+    assert_eq!((engine.totals().rows, engine.states.in_memory().count()), (100 + 60 * 10 + 3, 1));
+}

@@ -1,0 +1,122 @@
+//! One line of a batch file, and its line of output. Nothing in that depends on the run.
+
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use crate::checkpoint::hex;
+use crate::engine::Reply;
+use crate::jobs::input::Line;
+use crate::openai::{Asked, Head, Intake, Kind, Style};
+use crate::text::TooLong;
+
+pub fn kind_of(url: &str) -> Option<Kind> {
+    match url.strip_prefix("/v1").unwrap_or(url) {
+        "/chat/completions" => Some(Kind::Chat),
+        "/completions" => Some(Kind::Completion),
+        _ => None,
+    }
+}
+
+/// What names a line in the output.
+pub struct Name {
+    number: usize,
+    custom_id: Value,
+    /// Of its JSON, however that was spaced or saved.
+    digest: [u8; 32],
+}
+
+impl Name {
+    fn output(&self, response: Value, error: Value) -> Value {
+        json!({ "id": format!("batch_req_{}", hex(&self.digest[..12])), "custom_id": self.custom_id, "response": response, "error": error })
+    }
+
+    pub fn failure(&self, code: &str, cause: &str) -> Value {
+        let message = format!("line {}: {}", self.number, cause.replace('\n', " "));
+        self.output(Value::Null, json!({ "code": code, "message": message, "line": self.number }))
+    }
+
+    pub fn success(&self, style: &Style, model: &str, replies: &[Reply]) -> Value {
+        let id = hex(&self.digest[..12]);
+        let mut body =
+            style.whole(&Head { id: id.clone(), created: 0, model: model.into() }, replies);
+        let details = json!({ "reasoning_tokens": body["usage"]["completion_tokens_details"]["reasoning_tokens"] });
+        body["usage"]["completion_tokens_details"] = details;
+        body["usage"].as_object_mut().map(|usage| usage.shift_remove("prompt_tokens_details"));
+        self.output(
+            json!({ "status_code": 200, "request_id": format!("req_{id}"), "body": body }),
+            Value::Null,
+        )
+    }
+}
+
+/// The request, or the line's output if it is bad. `is_repeat` says that an earlier line has its
+/// `custom_id`, and `only` is the one kind allowed, if there is one.
+pub fn read(
+    intake: &Intake,
+    (number, text): Line,
+    is_repeat: bool,
+    only: Option<Kind>,
+) -> Result<(Name, Asked), Value> {
+    let parse = |text: String| {
+        serde_json::from_str::<Value>(&text).map_err(|error| {
+            let cause = error.to_string().replace(" at line 1 column", " at column");
+            format!(
+                "it is not valid JSON: {cause}.\nWrite each request as one JSON object on one line."
+            )
+        })
+    };
+    let parsed = text.and_then(parse);
+    let line = parsed.as_ref().unwrap_or(&Value::Null);
+    // Bad lines may be alike, so their number tells them apart.
+    let place = if line["custom_id"].is_string() && !is_repeat { 0 } else { number };
+    let name = Name {
+        number,
+        custom_id: line["custom_id"].clone(),
+        digest: Sha256::digest(format!("{place} {line}")).into(),
+    };
+    let mut line = parsed.map_err(|cause| name.failure("invalid_json_line", &cause))?;
+    let kind = line["url"].as_str().and_then(kind_of);
+    let checks = [
+        (
+            line["custom_id"].is_string(),
+            "missing_required_parameter",
+            "`custom_id` is missing or not a string.",
+        ),
+        (!is_repeat, "duplicate_custom_id", "an earlier line has the same `custom_id`."),
+        (
+            line["method"].is_null()
+                || line["method"]
+                    .as_str()
+                    .is_some_and(|method| method.eq_ignore_ascii_case("POST")),
+            "invalid_method",
+            "`method` must be POST.",
+        ),
+        (
+            only.is_none() || only == kind,
+            "mismatched_endpoint",
+            "`url` is not the batch's `endpoint`.",
+        ),
+        (
+            line["body"].is_object(),
+            "missing_required_parameter",
+            "`body` is missing or not an object.",
+        ),
+    ];
+    if let Some((_, code, cause)) = checks.into_iter().find(|(holds, ..)| !holds) {
+        return Err(name.failure(code, cause));
+    }
+    let kind = kind.ok_or_else(|| {
+        name.failure("invalid_url", "`url` must be /v1/chat/completions or /v1/completions.")
+    })?;
+    if line["body"]["seed"].is_null() {
+        line["body"]["seed"] =
+            (bytemuck::pod_read_unaligned::<u64>(&name.digest[24..]) >> 11).into();
+    }
+    match intake.read(kind, &line["body"]) {
+        Ok(asked) => Ok((name, asked)),
+        Err(error) if error.is::<TooLong>() => {
+            Err(name.failure("context_length_exceeded", &error.to_string()))
+        }
+        Err(error) => Err(name.failure("invalid_request", &format!("{error:#}"))),
+    }
+}

@@ -1,0 +1,236 @@
+//! Keeps the engine supplied with a batch's lines, and journals what comes back.
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::{self, Sender};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::line::Name;
+use super::{Batch, USUAL_REPLY};
+use crate::engine::{Event, MOST_STREAMS, Reply, Request, Score, Service, Sink, Ticket};
+use crate::jobs::{Journal, Watch};
+use crate::openai::{Asked, Style};
+
+/// What may be in the engine's hands: enough that a pass never lacks a line, within `OWN_BYTES`.
+const MOST_CHOICES: usize = 2 * MOST_STREAMS;
+const MOST_TOKENS: usize = 2 << 20;
+/// Between looks at the clock, and between notes on the replies in work.
+const TICK: Duration = Duration::from_millis(100);
+const NOTE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Further tokens of one choice.
+#[derive(Serialize, Deserialize)]
+struct Note {
+    prompt: usize,
+    choice: usize,
+    from: usize,
+    tokens: Vec<(u32, Option<Score>)>,
+}
+
+/// A line in work.
+struct Open {
+    name: Name,
+    style: Style,
+    /// For each prompt.
+    replies: Vec<Reply>,
+    tickets: Vec<Ticket>,
+    /// For each prompt and choice, the tokens that the journal has. Empty for a line that wants its
+    /// prompt scored, which has to start again anyway.
+    noted: Vec<Vec<usize>>,
+    prompt_done: f64,
+    expected_tokens: usize,
+}
+
+impl Open {
+    fn weight(&self) -> (usize, usize) {
+        (
+            self.replies.len() * self.style.choices,
+            self.style.prompts.iter().map(Vec::len).sum::<usize>() * self.style.choices,
+        )
+    }
+
+    fn share_done(&self) -> f64 {
+        let prompt = self.style.prompts[0].len() as f64;
+        let tokens = self.replies[0].answers[0].tokens.len().min(self.expected_tokens);
+        (self.prompt_done * prompt + tokens as f64) / (prompt + self.expected_tokens as f64)
+    }
+
+    fn note(&mut self, item: usize, journal: &mut Journal) -> Result<()> {
+        for (prompt, (reply, noted)) in self.replies.iter().zip(&mut self.noted).enumerate() {
+            for (choice, (answer, noted)) in reply.answers.iter().zip(noted).enumerate() {
+                let tokens = Vec::from_iter(
+                    answer.tokens.iter().skip(*noted).map(|token| (token.id, token.score.clone())),
+                );
+                if !tokens.is_empty() {
+                    let from = std::mem::replace(noted, answer.tokens.len());
+                    journal.note_running(
+                        item,
+                        &serde_json::to_string(&Note { prompt, choice, from, tokens })?,
+                    )?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The item, the prompt, and what happened to it.
+type News = (usize, usize, Event);
+
+fn begin(
+    item: usize,
+    name: Name,
+    Asked { requests, style }: Asked,
+    notes: &[String],
+    news: &Sender<News>,
+) -> (Open, Vec<(Request, Sink)>) {
+    let known = |request: Request| Request {
+        is_bulk: true,
+        known: vec![Vec::new(); style.choices],
+        ..request
+    };
+    let mut requests = Vec::from_iter(requests.into_iter().map(|(request, _)| known(request)));
+    for Note { prompt, choice, from, tokens } in
+        notes.iter().filter_map(|note| serde_json::from_str(note).ok())
+    {
+        let known = requests.get_mut(prompt).and_then(|request| request.known.get_mut(choice));
+        // After a damaged note, the later ones do not join on.
+        known
+            .filter(|known| known.len() == from)
+            .into_iter()
+            .for_each(|known| known.extend(tokens.clone()));
+    }
+    let resumable = requests.iter().filter(|request| request.prompt_scores.is_none());
+    let open = Open {
+        name,
+        replies: vec![Reply::new(style.choices); requests.len()],
+        tickets: Vec::new(),
+        noted: resumable.map(|request| request.known.iter().map(Vec::len).collect()).collect(),
+        prompt_done: 0.0,
+        expected_tokens: requests[0].max_new.unwrap_or(usize::MAX).min(USUAL_REPLY),
+        style,
+    };
+    let with_sink = |(prompt, request)| {
+        let news = news.clone();
+        (request, Box::new(move |event| drop(news.send((item, prompt, event)))) as Sink)
+    };
+    (open, requests.into_iter().enumerate().map(with_sink).collect())
+}
+
+impl Batch<'_> {
+    /// Until the journal is complete or `watch` says stop. `context` is what memory allows.
+    pub fn run(
+        &self,
+        service: &Service,
+        context: usize,
+        journal: &mut Journal,
+        watch: Watch,
+    ) -> Result<()> {
+        let (mut open, (sender, news)) = (BTreeMap::<usize, Open>::new(), mpsc::channel());
+        let mut lines = self.input.lines().enumerate().take(self.items.end);
+        let (mut watched, mut noted, mut goes_on) =
+            (Instant::now(), Instant::now(), watch(journal.progress(0.0)));
+        let mut weight = (0, 0);
+        while goes_on && !journal.is_complete() {
+            let (mut items, mut requests) = (Vec::new(), Vec::new());
+            while weight.0 < MOST_CHOICES
+                && weight.1 < MOST_TOKENS
+                && let Some((item, line)) = lines.next()
+            {
+                let line = line?;
+                if !journal.lacks(item) {
+                    continue;
+                }
+                self.input.check_unchanged()?;
+                match self.read(item, line).and_then(|read| fit(read, context)) {
+                    Err(output) => journal.record(item, &Err(output))?,
+                    Ok((name, asked)) => {
+                        let (begun, own) =
+                            begin(item, name, asked, &journal.take_running(item), &sender);
+                        weight = (weight.0 + begun.weight().0, weight.1 + begun.weight().1);
+                        items.extend(own.iter().map(|_| item));
+                        requests.extend(own);
+                        open.insert(item, begun);
+                    }
+                }
+            }
+            if !requests.is_empty() {
+                for (item, ticket) in items.into_iter().zip(service.submit_all(requests)) {
+                    open.entry(item).and_modify(|open| open.tickets.push(ticket));
+                }
+            }
+            if open.is_empty() {
+                self.input.check_unchanged()?;
+                break;
+            }
+
+            let mut outcome = Ok(());
+            for (item, prompt, event) in news.recv_timeout(TICK).into_iter().chain(news.try_iter())
+            {
+                let Some(line) = open.get_mut(&item) else { continue };
+                match self.take(line, prompt, &event) {
+                    Ok(None) => {}
+                    Ok(Some(result)) => {
+                        weight = (weight.0 - line.weight().0, weight.1 - line.weight().1);
+                        open.remove(&item);
+                        journal.record(item, &result)?;
+                    }
+                    Err(error) => outcome = Err(error),
+                }
+            }
+            if watched.elapsed() >= TICK {
+                (watched, goes_on) = (
+                    Instant::now(),
+                    watch(journal.progress(open.values().map(Open::share_done).sum())),
+                );
+            }
+            if noted.elapsed() >= NOTE_INTERVAL || !goes_on || outcome.is_err() {
+                noted = Instant::now();
+                open.iter_mut().try_for_each(|(&item, line)| line.note(item, journal))?;
+            }
+            journal.sync_if_due()?;
+            outcome.or_else(|error| journal.sync().and(Err(error)))?;
+            ensure!(
+                service.is_alive(),
+                "the engine has stopped, as the message above says.\nRun the same command again."
+            );
+        }
+        watch(journal.progress(0.0));
+        journal.sync()
+    }
+
+    /// The line's output, if this event completes it. A fault of the engine's is no result, and ends the run.
+    fn take(
+        &self,
+        line: &mut Open,
+        prompt: usize,
+        event: &Event,
+    ) -> Result<Option<Result<Value, Value>>> {
+        match event {
+            Event::Failed(message) => bail!("{message}"),
+            Event::Refused(message) => {
+                return Ok(Some(Err(line.name.failure("invalid_request", message))));
+            }
+            Event::Prompt { done, .. } => line.prompt_done = *done,
+            _ => line.replies[prompt].record(event)?,
+        }
+        Ok(line
+            .replies
+            .iter()
+            .all(Reply::is_complete)
+            .then(|| Ok(line.name.success(&line.style, self.model, &line.replies))))
+    }
+}
+
+fn fit((name, asked): (Name, Asked), context: usize) -> Result<(Name, Asked), Value> {
+    if asked.style.prompts.iter().all(|prompt| prompt.len() <= context) {
+        return Ok((name, asked));
+    }
+    Err(name.failure(
+        "context_length_exceeded",
+        "the prompt does not fit in this machine's memory. Shorten it, or raise --memory.",
+    ))
+}

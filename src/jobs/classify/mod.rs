@@ -1,0 +1,203 @@
+//! A label for each row of a table, read off the logits with no decoding.
+
+mod rubric;
+
+use std::io::Write;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::table::{Cell, Row, Table, Writer};
+use super::{Basis, Complaints, Input, Job, Journal, Shard, Watch, Workload};
+use crate::engine::{Engine, Scorer};
+use crate::kernels::math::highest;
+use crate::text::Codec;
+pub use rubric::Rubric;
+
+pub struct Settings<'a> {
+    pub columns: &'a [String],
+    pub review_below: Option<f32>,
+    pub has_decimal_comma: bool,
+    pub output: &'a Path,
+    pub shard: Shard,
+}
+
+pub struct Classify<'a> {
+    table: Table,
+    codec: &'a Codec,
+    rubric: Rubric,
+    writer: Writer,
+    review_below: Option<f32>,
+    terms: Value,
+    items: Range<usize>,
+}
+
+impl<'a> Classify<'a> {
+    pub fn new(
+        input: Input,
+        codec: &'a Codec,
+        rubric: Rubric,
+        basis: &Basis,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let table = Table::open(input, settings.columns)?;
+        let mut added = vec!["label".to_owned()];
+        added.extend(rubric.names.iter().map(|name| format!("p_{name}")));
+        added.extend(
+            ["margin".to_owned()].into_iter().chain(settings.review_below.map(|_| "review".into())),
+        );
+        let asked = json!({ "labels": rubric.names, "system": rubric.text, "columns": table.chosen_names() });
+        Ok(Self {
+            writer: Writer::new(&table, settings.output, added, settings.has_decimal_comma),
+            terms: basis.terms("classify", &table.input, settings.shard, asked),
+            items: settings.shard.of(table.rows),
+            review_below: settings.review_below,
+            table,
+            codec,
+            rubric,
+        })
+    }
+
+    fn rows(&self) -> impl Iterator<Item = (usize, Result<Row>)> {
+        self.table.read().enumerate().take(self.items.end).skip(self.items.start)
+    }
+
+    /// `None` for a row with no text, which gets no label.
+    fn ids(&self, row: Row) -> Result<Result<Option<Vec<u32>>, String>> {
+        Ok(match row.cells.map(|cells| self.table.text(&cells)) {
+            Ok(text) if text.is_empty() => Ok(None),
+            Ok(text) => self.rubric.ids(self.codec, &text)?.map(Some),
+            Err(cause) => Err(cause),
+        })
+    }
+
+    /// Encodes every row of the shard, and names the bad ones.
+    pub fn workload(&self) -> Result<Workload> {
+        let (mut rows, mut complaints) = (self.rubric.prefix.len(), Complaints::default());
+        for (_, row) in self.rows() {
+            let row = row?;
+            let line = row.line;
+            match self.ids(row)? {
+                Ok(ids) => rows += ids.map_or(0, |ids| ids.len() + self.rubric.labels.rows()),
+                Err(cause) => complaints.add(line, &cause),
+            }
+        }
+        Ok(Workload {
+            failed: complaints.0,
+            rows,
+            positions: self.rubric.prefix.len(),
+            ..Workload::default()
+        })
+    }
+
+    /// Until the journal is complete or `watch` says stop.
+    pub fn run(&self, engine: &mut Engine, journal: &mut Journal, watch: Watch) -> Result<()> {
+        let (mut scorer, mut rows) =
+            (Scorer::new(engine, &self.rubric.prefix, &self.rubric.labels), self.rows());
+        anyhow::ensure!(
+            scorer.can_take(64),
+            "too little memory for these instructions and labels.\nRaise --memory, or shorten them."
+        );
+        let mut waiting = Vec::<(usize, Vec<u32>)>::new();
+        loop {
+            let label_rows = self.rubric.labels.rows();
+            let mut in_hand: usize = waiting.iter().map(|(_, ids)| ids.len() + label_rows).sum();
+            while in_hand < scorer.appetite()
+                && let Some((item, row)) = rows.next()
+            {
+                let row = row?;
+                if !journal.lacks(item) {
+                    continue;
+                }
+                self.table.input.check_unchanged()?;
+                match self.ids(row)? {
+                    Ok(Some(ids)) if scorer.can_take(ids.len()) => {
+                        in_hand += ids.len() + label_rows;
+                        waiting.push((item, ids));
+                    }
+                    Ok(Some(_)) => journal.record(
+                        item,
+                        &Err("its text does not fit in this machine's memory.".into()),
+                    )?,
+                    Ok(None) => journal.record(item, &Ok(json!([])))?,
+                    Err(cause) => journal.record(item, &Err(cause.into()))?,
+                }
+            }
+            journal.sync()?;
+            if waiting.is_empty() {
+                return self.table.input.check_unchanged();
+            }
+            let texts = Vec::from_iter(waiting.iter().map(|(_, ids)| &ids[..]));
+            let Some(scores) = scorer
+                .score(&texts, &mut |share| watch(journal.progress(share * texts.len() as f64)))?
+            else {
+                return Ok(());
+            };
+            for ((item, _), logprobs) in waiting.drain(..scores.len()).zip(scores) {
+                journal.record(item, &Ok(json!(rubric::shares(&logprobs))))?;
+            }
+        }
+    }
+
+    /// A row with no label is for a person to look at too.
+    fn verdict(&self, shares: &[f32]) -> Vec<Cell<'_>> {
+        let (mut cells, mut margin) =
+            (Vec::from_iter((0..self.rubric.names.len() + 2).map(|_| Cell::Empty)), None);
+        if let [first, second] = highest(shares, 2)[..] {
+            // As it is written, so that the mark agrees with the figure.
+            let written = format!("{:.6}", shares[first as usize] - shares[second as usize])
+                .parse()
+                .unwrap_or(0.0);
+            let numbers = shares.iter().copied().chain([written]).map(Cell::Number);
+            (cells, margin) = (
+                [Cell::Text(&self.rubric.names[first as usize])]
+                    .into_iter()
+                    .chain(numbers)
+                    .collect(),
+                Some(written),
+            );
+        }
+        cells.extend(
+            self.review_below.map(|least| Cell::Flag(margin.is_none_or(|margin| margin < least))),
+        );
+        cells
+    }
+}
+
+impl Job for Classify<'_> {
+    fn terms(&self) -> Value {
+        self.terms.clone()
+    }
+
+    fn items(&self) -> Range<usize> {
+        self.items.clone()
+    }
+
+    fn presentation(&self) -> Value {
+        let mut presentation = self.writer.describe();
+        presentation["review_below"] =
+            self.review_below.and_then(|least| least.to_string().parse::<f64>().ok()).into();
+        presentation
+    }
+
+    fn write(&self, journal: &Journal, out: &mut dyn Write) -> Result<usize> {
+        let (header, mut complaints, mut empty) = (self.writer.header()?, Complaints::default(), 0);
+        out.write_all(&header)?;
+        for (item, row) in self.rows() {
+            let (row, result) = (row?, journal.result(item)?.context("a row has no result")?);
+            if let Err(cause) = &result {
+                complaints.add(row.line, &serde_json::from_str::<String>(cause)?);
+            }
+            empty += usize::from(result.as_deref() == Ok("[]"));
+            let shares: Vec<f32> =
+                result.map_or(Ok(Vec::new()), |json| serde_json::from_str(&json))?;
+            self.writer.write(out, &row, &self.verdict(&shares))?;
+        }
+        if empty > 0 {
+            tracing::warn!("rows with no text, and so no label: {empty}");
+        }
+        self.table.input.check_unchanged().map(|()| header.len())
+    }
+}

@@ -1,0 +1,136 @@
+//! Work on files that takes all night, and that can be stopped at any moment and taken up again.
+
+pub mod batch;
+pub mod classify;
+mod forecast;
+mod input;
+mod journal;
+mod receipt;
+mod table;
+
+use std::io::Write;
+use std::ops::Range;
+use std::str::FromStr;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::checkpoint::hex;
+use crate::engine::Opened;
+use crate::kernels::ARITHMETIC_VERSION;
+pub use forecast::{Forecast, Workload};
+pub use input::Input;
+pub use journal::Journal;
+pub use receipt::Destination;
+
+/// For the lines or rows that a job has in hand.
+pub const OWN_BYTES: usize = 48 << 20;
+
+/// One of several consecutive parts of the items, counted from 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Shard {
+    number: usize,
+    count: usize,
+}
+
+impl Shard {
+    pub const WHOLE: Self = Self { number: 1, count: 1 };
+
+    fn of(self, items: usize) -> Range<usize> {
+        items * (self.number - 1) / self.count..items * self.number / self.count
+    }
+}
+
+impl FromStr for Shard {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parts = text
+            .split_once('/')
+            .and_then(|(number, count)| number.parse::<u16>().ok().zip(count.parse::<u16>().ok()));
+        let parts = parts.filter(|(number, count)| (1..=*count).contains(number));
+        parts
+            .map(|(number, count)| Self { number: number.into(), count: count.into() })
+            .ok_or("expected I/N with I from 1 to N, such as 2/4")
+    }
+}
+
+/// All about the model that shapes a result.
+#[derive(Clone)]
+pub struct Basis(Value);
+
+impl Basis {
+    pub fn of(opened: &Opened) -> Self {
+        Self(json!({
+            "weights": opened.derived().identity.to_string(),
+            "tokenizer": hex(&opened.vocabulary.digest()),
+            "precision": opened.options.spine.name(),
+            "arithmetic": ARITHMETIC_VERSION,
+        }))
+    }
+
+    /// With all else that does: work done on other terms is of no use.
+    fn terms(&self, command: &str, input: &Input, shard: Shard, settings: Value) -> Value {
+        let mut terms = self.0.clone();
+        terms["command"] = command.into();
+        terms["input_sha256"] = input.sha256.as_str().into();
+        terms["shard"] = format!("{}/{}", shard.number, shard.count).into();
+        terms["settings"] = settings;
+        terms
+    }
+}
+
+/// How far a job has come.
+#[derive(Clone, Copy)]
+pub struct Progress {
+    pub done: usize,
+    pub failed: usize,
+    /// The items in work, each counted by its share that is done.
+    pub begun: f64,
+}
+
+/// Told of progress every so often. Returns whether to go on.
+pub type Watch<'a> = &'a mut dyn FnMut(Progress) -> bool;
+
+pub trait Job {
+    fn terms(&self) -> Value;
+    /// Those of its shard.
+    fn items(&self) -> Range<usize>;
+    /// What shapes the output but not the work.
+    fn presentation(&self) -> Value {
+        json!({})
+    }
+    /// Writes the results in the input's order. Returns how many bytes of that are a header.
+    fn write(&self, journal: &Journal, out: &mut dyn Write) -> Result<usize>;
+}
+
+/// Names the first few of a job's bad lines, and counts them all.
+#[derive(Default)]
+struct Complaints(usize);
+
+impl Complaints {
+    const MOST_NAMED: usize = 20;
+
+    fn add(&mut self, line: usize, cause: &str) {
+        self.0 += 1;
+        if self.0 <= Self::MOST_NAMED {
+            tracing::warn!("line {line}: {}", cause.replace('\n', " "));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shards_cover_the_items_once_and_in_order() {
+        for (items, count) in [(0, 3), (2, 5), (100, 7)] {
+            let all = (1..=count).flat_map(|number| Shard { number, count }.of(items));
+            assert!(all.eq(0..items));
+        }
+        assert!(
+            ["0/2", "3/2", "1", "1/0", "-1/2"].iter().all(|text| text.parse::<Shard>().is_err())
+        );
+    }
+}

@@ -1,0 +1,97 @@
+//! Files in and out, a piece at a time.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+
+use axum::body::Body;
+use axum::extract::multipart::MultipartRejection;
+use axum::extract::{Multipart, Path, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+use tokio::task::block_in_place;
+
+use super::cannot_store;
+use super::store::{FILE, fresh_id};
+use crate::io::{new_part, remove_abandoned_parts};
+use crate::server::{ApiError, Shared, json_response};
+use crate::text::invalid;
+
+/// OpenAI's limit.
+pub const LARGEST_BYTES: usize = 200 << 20;
+const PIECE_BYTES: u64 = 1 << 20;
+
+pub async fn upload(
+    State(server): Shared,
+    form: Result<Multipart, MultipartRejection>,
+) -> Result<Response, ApiError> {
+    let refuse = |field: &str, cause: &str| ApiError::refusal(invalid(field, cause));
+    let broken = |error: axum::extract::multipart::MultipartError| match error.status() {
+        StatusCode::PAYLOAD_TOO_LARGE => ApiError::new(
+            error.status(),
+            "request_too_large",
+            "the file is past the limit of 200 MiB. Split it.",
+        ),
+        _ => refuse("body", "is not a complete form. Send it again."),
+    };
+    let (mut form, store) = (
+        form.map_err(|_| {
+            refuse("body", "must be multipart/form-data, with `file` and `purpose`.")
+        })?,
+        &server.batches.store,
+    );
+    let (mut received, mut purpose) = (None, Vec::<u8>::new());
+    while let Some(mut field) = form.next_field().await.map_err(broken)? {
+        if field.name() == Some("file") {
+            let directory = store.writable().map_err(cannot_store)?;
+            remove_abandoned_parts(directory);
+            let mut part = new_part(directory).map_err(cannot_store)?;
+            while let Some(piece) = field.chunk().await.map_err(broken)? {
+                block_in_place(|| part.write_all(&piece)).map_err(cannot_store)?;
+            }
+            received = Some((
+                part,
+                String::from_iter(field.file_name().unwrap_or("input.jsonl").chars().take(255)),
+            ));
+        } else if field.name() == Some("purpose") {
+            while let Some(piece) = field.chunk().await.map_err(broken)? {
+                purpose.extend(piece.iter().take(16_usize.saturating_sub(purpose.len())));
+            }
+        }
+    }
+    let (part, name) = received.ok_or_else(|| refuse("file", "is missing."))?;
+    if purpose != b"batch" {
+        return Err(refuse("purpose", "must be \"batch\"."));
+    }
+    let id = fresh_id(FILE);
+    let keep = || {
+        part.as_file().sync_data()?;
+        part.persist(store.path(&id, "content"))?;
+        store.put_file(&id, &name, "batch")
+    };
+    Ok(json_response(&block_in_place(keep).map_err(cannot_store)?))
+}
+
+pub async fn content(State(server): Shared, Path(id): Path<String>) -> Result<Response, ApiError> {
+    let bytes = server.batches.find(FILE, &id)?["bytes"].to_string();
+    let file = File::open(server.batches.store.path(&id, "content"))
+        .map_err(|error| ApiError::failure(format!("the file cannot be read: {error}.")))?;
+    let pieces = std::iter::from_fn(move || {
+        let mut piece = Vec::new();
+        let read: io::Result<usize> =
+            block_in_place(|| (&file).take(PIECE_BYTES).read_to_end(&mut piece));
+        read.map(|count| (count > 0).then_some(piece)).transpose()
+    });
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
+        (header::CONTENT_LENGTH, bytes),
+    ];
+    Ok((headers, Body::from_stream(futures_util::stream::iter(pieces))).into_response())
+}
+
+pub async fn delete(State(server): Shared, Path(id): Path<String>) -> Result<Response, ApiError> {
+    server.batches.find(FILE, &id)?;
+    let _ = fs::remove_file(server.batches.store.path(&id, "content"));
+    fs::remove_file(server.batches.store.path(&id, "json")).map_err(cannot_store)?;
+    Ok(json_response(&json!({ "id": id, "object": "file", "deleted": true })))
+}

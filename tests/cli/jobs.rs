@@ -1,0 +1,304 @@
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::*;
+
+/// Chats with one system prompt, and completions; greedy, seeded and unseeded.
+fn requests(count: usize, max_tokens: usize) -> Vec<Value> {
+    let request = |number: usize| {
+        let mut body = json!({ "max_tokens": max_tokens + number % 5, "temperature": number % 2 });
+        let text = format!("Item {number}");
+        match number % 4 {
+            0 => {
+                (body["prompt"], body["logprobs"], body["echo"]) =
+                    (text.into(), 2.into(), number.is_multiple_of(8).into())
+            }
+            _ => {
+                body["messages"] = json!([{ "role": "system", "content": "Check." }, { "role": "user", "content": text }])
+            }
+        }
+        match number % 8 {
+            1 => (body["n"], body["seed"]) = (2.into(), 7.into()),
+            2 => body["response_format"] = json!({ "type": "json_object" }),
+            5 => body["logprobs"] = true.into(),
+            _ => {}
+        }
+        let url = if number.is_multiple_of(4) { "/v1/completions" } else { "/v1/chat/completions" };
+        json!({ "custom_id": format!("r{number}"), "method": "POST", "url": url, "body": body })
+    };
+    (0..count).map(request).collect()
+}
+
+impl Fixture {
+    fn write_lines(&self, name: &str, lines: &[impl ToString]) {
+        fs::write(
+            self.path(name),
+            String::from_iter(lines.iter().map(|line| line.to_string() + "\n")),
+        )
+        .unwrap();
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    fn batch(&self, input: &str, output: &str) -> Command {
+        let mut command = self.millrace();
+        command.args([
+            "batch",
+            input,
+            "--output",
+            output,
+            "--model-root",
+            "model",
+            "--reasoning-effort",
+            "none",
+        ]);
+        command
+    }
+
+    fn classify(&self, input: &str, output: &str) -> Command {
+        let mut command = self.millrace();
+        command.args([
+            "classify",
+            input,
+            "--output",
+            output,
+            "--model-root",
+            "model",
+            "--labels",
+            "tax,tax refund,rent",
+        ]);
+        command
+    }
+
+    fn with_ledger(rows: usize) -> Self {
+        let fixture = Self::tiny();
+        let lines = (0..rows).map(|row| format!("{row:03},\"Paid {}, net\"", row * 37));
+        fixture.write_lines(
+            "in.csv",
+            &Vec::from_iter(["id,Memo".to_owned()].into_iter().chain(lines)),
+        );
+        fixture
+    }
+}
+
+#[track_caller]
+fn assert_status(command: &mut Command, status: i32) -> String {
+    let output = command.output().unwrap();
+    assert_eq!(output.status.code(), Some(status), "{}", stderr(&output));
+    stderr(&output) + &String::from_utf8_lossy(&output.stdout)
+}
+
+/// Kills it 30 times at random moments, some just after its journal has grown, and then lets it finish.
+/// Should it finish sooner, it starts again. Each output must be `expected`.
+fn finish_despite_kills(mut command: Command, output: &Path, expected: &str, most_ms: u64) {
+    let (journal, mut kills) = (output.with_added_extension("journal"), 0);
+    let size = || fs::metadata(&journal).map_or(0, |file| file.len());
+    for round in 0_u64.. {
+        let (before, mut child) = (size(), command.stderr(Stdio::null()).spawn().unwrap());
+        while (kills >= 30 || (round % 4 == 0 && size() <= before))
+            && child.try_wait().unwrap().is_none()
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        std::thread::sleep(Duration::from_millis(round.wrapping_mul(0x9e37_79b9) % most_ms));
+        let status = child.kill().and_then(|()| child.wait()).unwrap().code();
+        kills += usize::from(status.is_none());
+        if status.is_some() {
+            assert!(
+                status == Some(0)
+                    && fs::read_to_string(output).unwrap() == expected
+                    && !journal.exists()
+            );
+            if kills >= 30 {
+                return;
+            }
+            fs::remove_file(output).unwrap();
+        }
+    }
+}
+
+#[test]
+fn each_line_gets_the_answer_that_it_gets_alone_and_shards_join_to_the_whole() {
+    let (fixture, lines) = (Fixture::tiny(), requests(9, 6));
+    fixture.write_lines("in", &lines);
+    succeed(&mut fixture.batch("in", "out"));
+    let alone = |line: &Value| {
+        fixture.write_lines("one", &[line]);
+        succeed(fixture.batch("one", "one.out").args(["--draft", "off", "--states", "off"]));
+        fixture.read("one.out")
+    };
+    assert_eq!(String::from_iter(lines.iter().map(alone)), fixture.read("out"));
+    let shard = |shard| {
+        succeed(fixture.batch("in", "part").args(["--shard", shard]));
+        fixture.read("part")
+    };
+    assert_eq!(["1/2", "2/2"].map(shard).concat(), fixture.read("out"));
+
+    let first: Value = serde_json::from_str(fixture.read("out").lines().nth(4).unwrap()).unwrap();
+    assert_eq!(
+        first["response"]["body"]["choices"][0]["text"],
+        fixture.json(&["--prompt", "Item 4", "--max-new", "10"])["text"]
+    );
+}
+
+#[test]
+fn thirty_kills_change_no_byte_of_a_batch_or_its_receipt() {
+    let fixture = Fixture::tiny();
+    fixture.write_lines("in", &requests(16, 150));
+    succeed(&mut fixture.batch("in", "calm"));
+    finish_despite_kills(
+        fixture.batch("in", "killed"),
+        &fixture.path("killed"),
+        &fixture.read("calm"),
+        250,
+    );
+    assert_eq!(fixture.read("killed.receipt.json"), fixture.read("calm.receipt.json"));
+    assert!(assert_status(&mut fixture.batch("in", "killed"), 0).contains("already complete"));
+}
+
+#[test]
+fn thirty_kills_change_no_byte_of_the_labels() {
+    let fixture = Fixture::with_ledger(90);
+    succeed(&mut fixture.classify("in.csv", "calm.csv"));
+    let mut command = fixture.classify("in.csv", "killed.csv");
+    command.args(["--pass-rows", "300", "--threads", "1"]);
+    finish_despite_kills(command, &fixture.path("killed.csv"), &fixture.read("calm.csv"), 150);
+}
+
+#[test]
+fn a_full_disk_or_a_deadline_stops_it_resumably_and_a_changed_input_or_model_is_noticed() {
+    let (fixture, lines) = (Fixture::tiny(), requests(12, 4));
+    fixture.write_lines("in", &lines);
+    succeed(&mut fixture.batch("in", "calm"));
+    assert!(
+        assert_status(fixture.batch("in", "out").args(["--until", "2020-01-01 07:00"]), 4)
+            .contains("deadline")
+    );
+    let (mut cramped, limit) =
+        (fixture.batch("in", "out"), libc::rlimit { rlim_cur: 5000, rlim_max: 5000 });
+    // SAFETY: `setrlimit` is safe to call between fork and exec, and is given a valid limit.
+    unsafe {
+        cramped.pre_exec(move || {
+            if libc::setrlimit(libc::RLIMIT_FSIZE, &limit) == 0 {
+                Ok(())
+            } else {
+                Err(std::io::Error::last_os_error())
+            }
+        })
+    };
+    assert_refused(&mut cramped, "cannot write", "the work so far is kept");
+    assert!(!fixture.path("out").exists());
+
+    fixture.write_lines("changed", &lines[1..]);
+    assert_refused(&mut fixture.batch("changed", "out"), "input file has changed", "--restart");
+    assert_refused(
+        fixture.batch("in", "out").args(["--spine", "bf16"]),
+        "another --spine",
+        "--restart",
+    );
+    fs::rename(fixture.path("model"), fixture.path("first")).unwrap();
+    succeed(fixture.millrace().args(["synth", "--preset", "tiny", "--seed", "2", "model"]));
+    assert_refused(&mut fixture.batch("in", "out"), "another model", "--restart");
+    fs::remove_dir_all(fixture.path("model"))
+        .and_then(|()| fs::rename(fixture.path("first"), fixture.path("model")))
+        .unwrap();
+    assert!(assert_status(&mut fixture.batch("in", "out"), 0).contains("resuming with"));
+    assert_eq!(fixture.read("out"), fixture.read("calm"));
+    assert_refused(&mut fixture.batch("in", "in"), "is the input", "another file");
+}
+
+#[test]
+fn a_bad_line_fails_alone_with_its_number_and_a_dry_run_finds_it() {
+    let (fixture, good) = (Fixture::tiny(), requests(2, 2));
+    let with = |key: &str, value: Value| {
+        let mut line =
+            json!({ "custom_id": key, "url": "/v1/completions", "body": { "prompt": "a" } });
+        line[key] = value;
+        line.to_string()
+    };
+    let bad = [
+        "{\"cut".into(),
+        good[0].to_string(),
+        with("url", "/v1/embeddings".into()),
+        with("body", json!({ "prompt": "a", "n": 0 })),
+        with("custom_id", Value::Null),
+    ];
+    let text = format!("\u{feff}{}\r\n\r\n{}\r\n{}", good[0], bad.join("\r\n"), good[1]);
+    fs::write(fixture.path("in"), text).unwrap();
+    let forecast = assert_status(fixture.batch("in", "out").arg("--dry-run"), 3);
+    assert!(
+        ["line 6: `n`", "of which 5 will fail", "Time ", "Reading ", "Memory "]
+            .iter()
+            .all(|part| forecast.contains(part)),
+        "{forecast}"
+    );
+    assert!(!fixture.path("out.journal").exists());
+
+    assert!(
+        assert_status(&mut fixture.batch("in", "out"), 3).contains("line 3: it is not valid JSON")
+    );
+    let lines = Vec::from_iter(
+        fixture.read("out").lines().map(|line| serde_json::from_str::<Value>(line).unwrap()),
+    );
+    assert_eq!(
+        Value::from_iter(lines.iter().map(|line| line["error"]["line"].clone())),
+        json!([null, 3, 4, 5, 6, 7, null])
+    );
+    assert_eq!(lines[6]["response"]["status_code"], 200);
+    assert_status(&mut fixture.batch("in", "out"), 3);
+}
+
+#[test]
+fn each_row_gets_the_probabilities_that_it_gets_alone_and_doubtful_ones_are_marked() {
+    let fixture = Fixture::with_ledger(6);
+    let labelled = |input: &str, flags: &[&str]| {
+        succeed(fixture.classify(input, "out.jsonl").args(["--column", "memo"]).args(flags));
+        Vec::from_iter(
+            fixture
+                .read("out.jsonl")
+                .lines()
+                .map(|line| serde_json::from_str::<Value>(line).unwrap()),
+        )
+    };
+    let rows = labelled("in.csv", &[]);
+    for (number, row) in rows.iter().enumerate() {
+        assert_eq!(
+            labelled("in.csv", &["--shard", &format!("{}/6", number + 1)]),
+            std::slice::from_ref(row)
+        );
+        let mut shares = ["p_tax", "p_tax refund", "p_rent"].map(|key| row[key].as_f64().unwrap());
+        shares.sort_by(f64::total_cmp);
+        assert!(
+            row["id"] == format!("{number:03}")
+                && row[format!("p_{}", row["label"].as_str().unwrap())] == shares[2]
+        );
+        assert!(
+            (shares.iter().sum::<f64>() - 1.0).abs() < 1e-5
+                && (row["margin"].as_f64().unwrap() - shares[2] + shares[1]).abs() < 1e-5
+        );
+    }
+    let mut margins = Vec::from_iter(rows.iter().map(|row| row["margin"].as_f64().unwrap()));
+    margins.sort_by(f64::total_cmp);
+    let marked = labelled("in.csv", &["--review-below", &margins[3].to_string()]);
+    assert!(
+        marked.iter().all(|row| row["review"] == (row["margin"].as_f64().unwrap() < margins[3]))
+            && margins[0] < margins[3]
+    );
+
+    fixture.write_lines("in.jsonl", &["{\"Memo\": \"Paid 0, net\"}", "{oops", "{\"Memo\": \" \"}"]);
+    assert!(
+        assert_status(&mut fixture.classify("in.jsonl", "out.csv"), 3)
+            .contains("line 2: it is not a JSON object")
+    );
+    let lines = Vec::from_iter(fixture.read("out.csv").lines().map(str::to_owned));
+    assert!(
+        lines[1].ends_with(&format!("{:.6}", rows[0]["margin"].as_f64().unwrap()))
+            && lines[2..] == [",,,,,", " ,,,,,"]
+    );
+}
