@@ -24,7 +24,7 @@ const SINGLES: usize = 20;
 
 fn ids(seed: usize, count: usize) -> Vec<u32> {
     let mut random = Random::new(seed as u64);
-    (0..count).map(|_| random.below(160_000) as u32).collect()
+    (0..count).map(|_| random.below(3000) as u32).collect()
 }
 
 pub fn run(locations: Locations) -> Result<()> {

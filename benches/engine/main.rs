@@ -31,7 +31,10 @@ fn main() -> Result<()> {
         // A small difference takes more rounds to see.
         ["wrong-drafts", root] => drafts::compare(&locations(root), &drafts::ARMS[..2], 7),
         ["jobs", root] => jobs::run(locations(root)),
-        [] => Ok(println!("engine: skipped, since it needs a case and a checkpoint")),
+        [] => {
+            println!("engine: skipped, since it needs a case and a checkpoint");
+            Ok(())
+        }
         _ => bail!("give drafts, wrong-drafts or jobs, and the checkpoint's directory"),
     }
 }

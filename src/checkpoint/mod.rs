@@ -2,6 +2,7 @@
 
 mod config;
 pub mod deltafin;
+pub mod demo;
 mod expert_directory;
 #[cfg(test)]
 pub mod fixtures;

@@ -51,9 +51,9 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
         destination,
         may_be_raw: batch.has_raw,
         workload: &|| batch.workload(),
-        work: &|engine, context, journal, watch| {
+        work: &|engine, room, journal, watch| {
             let service = Service::start(engine)?;
-            batch.run(&service, context, journal, watch)?;
+            batch.run(&service, room, journal, watch)?;
             service.stop();
             Ok(service.status().totals)
         },

@@ -13,14 +13,15 @@ use jiff::{Timestamp, ZonedDateTime};
 use super::interrupt::{INTERRUPTED, catch_interrupts};
 use super::model_flags::load;
 use super::terminal::{Progress, say, show};
-use crate::engine::{Engine, Opened, Totals};
+use crate::engine::{Engine, Opened, Planned, Totals};
 use crate::io::Awake;
 use crate::io::system::show_bytes;
-use crate::jobs::{self, Destination, Forecast, Job, Journal, Shard, Watch, Workload};
+use crate::jobs::{self, Destination, Forecast, Job, Journal, Room, Shard, Watch, Workload};
 
 /// The output is complete, and some of its items are errors.
 const SOME_FAILED: u8 = 3;
 const PAST_DEADLINE: u8 = 4;
+const MOST_OWN_BYTES: usize = 256 << 20;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Job")]
@@ -72,8 +73,7 @@ pub struct Course<'a> {
     pub work: Work<'a>,
 }
 
-/// It is given the context that memory allows.
-type Work<'a> = &'a dyn Fn(Engine, usize, &mut Journal, Watch) -> Result<Totals>;
+type Work<'a> = &'a dyn Fn(Engine, Room, &mut Journal, Watch) -> Result<Totals>;
 
 impl JobFlags {
     pub fn conduct(&self, opened: Opened, course: &Course) -> Result<ExitCode> {
@@ -101,12 +101,11 @@ impl JobFlags {
         let mut stop = PAST_DEADLINE;
         if !journal.is_complete() && !is_late() {
             let (_awake, spine) = (Awake::hold(), opened.options.spine);
-            let planned = opened.plan(jobs::OWN_BYTES, course.may_be_raw)?;
-            let context = planned.summary().context;
+            let (planned, room) = plan(opened, course)?;
             let (engine, interrupt) = (load(planned, spine)?, catch_interrupts()?);
             let (bar, started) =
                 (Progress::new(format!("[job] {} items", items - before)), Instant::now());
-            let totals = (course.work)(engine, context, &mut journal, &mut |progress| {
+            let totals = (course.work)(engine, room, &mut journal, &mut |progress| {
                 bar.set(
                     ((progress.done - before) as f64 + progress.begun) / (items - before) as f64,
                 );
@@ -138,10 +137,17 @@ impl JobFlags {
     }
 }
 
+fn plan(opened: Opened, course: &Course) -> Result<(Planned, Room)> {
+    let own_bytes = opened.options.share_for_requests().min(MOST_OWN_BYTES);
+    let planned = opened.plan(own_bytes, course.may_be_raw)?;
+    let context = planned.summary().context;
+    Ok((planned, Room { context, own_bytes }))
+}
+
 fn forecast(opened: Opened, course: &Course) -> Result<ExitCode> {
     let (work, options) = ((course.workload)()?, opened.options.clone());
     let Forecast { seconds, bytes, passes, at_once, plan } =
-        Forecast::new(&work, &opened.plan(jobs::OWN_BYTES, course.may_be_raw)?, &options)?;
+        Forecast::new(&work, &plan(opened, course)?.0, &options)?;
     let size = |bytes: usize| show_bytes(bytes as u64);
     show(&format!("Items    {}, of which {} will fail", course.job.items().len(), work.failed));
     show(&format!(

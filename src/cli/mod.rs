@@ -31,7 +31,7 @@ use crate::io::system;
 
 /// Runs the whole Kimi K3 on one machine: the trunk stays in memory, and experts stream from SSDs.
 ///
-/// With no command, `run` is meant. Try `millrace run --demo`.
+/// With no command, `run` is meant. Try `millrace chat --demo`.
 #[derive(Parser)]
 #[command(name = "millrace", version, args_conflicts_with_subcommands = true)]
 struct Cli {

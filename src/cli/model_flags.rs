@@ -2,7 +2,7 @@
 
 use std::env;
 use std::num::NonZero;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use super::draft_flags::DraftFlags;
 use super::size::{parse_directory_rate, parse_size};
 use super::terminal::{Progress, say};
-use crate::checkpoint::synth::{Layout, Preset, Synth};
+use crate::checkpoint::demo;
 use crate::engine::{Engine, Keeping, Opened, Options, Planned};
 use crate::install::{Locations, default_root};
 use crate::io::Paces;
@@ -79,7 +79,7 @@ impl LocationFlags {
 pub struct ModelFlags {
     #[command(flatten)]
     location: LocationFlags,
-    /// Use a tiny model with made-up weights instead
+    /// Use the tiny built-in model instead, which is not K3
     #[arg(long, conflicts_with_all = ["model_root", "drives"])]
     pub demo: bool,
     /// The precision of the trunk; the only setting that changes a result
@@ -202,9 +202,7 @@ fn announce(planned: &Planned) {
 }
 
 fn write_demo() -> Result<TempDir> {
-    let directory = TempDir::with_prefix("millrace-demo-")
-        .context("cannot make a directory for the demo; set TMPDIR to a writable one")?;
-    Synth::new(Preset::Tiny.document(), Path::new("preset"), 1, Layout::Shards)?
-        .write(directory.path(), |_| {})?;
-    Ok(directory)
+    let unpacked = TempDir::with_prefix("millrace-demo-")
+        .and_then(|directory| demo::unpack(directory.path()).map(|()| directory));
+    unpacked.context("cannot unpack the demo; set TMPDIR to a writable directory with room")
 }

@@ -8,7 +8,7 @@ use crate::text::{Codec, Conversation, Effort};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reply")]
 pub struct ReplyFlags {
-    /// The most tokens to generate [default: until a stop token; 32 with --demo]
+    /// The most tokens to generate [default: until a stop token; 1024 with --demo]
     #[arg(long, value_name = "N")]
     pub max_new: Option<usize>,
     /// In a chat: the system prompt
@@ -52,8 +52,8 @@ pub struct ReplyFlags {
     stop: Vec<String>,
 }
 
-/// Made-up weights seldom reach a stop token.
-const DEMO_MAX_NEW: usize = 32;
+/// So small a model may lose its way, and never reach a stop token.
+const DEMO_MAX_NEW: usize = 1024;
 
 fn parse_bias(text: &str) -> Result<(u32, f32), &'static str> {
     let parsed = text.split_once('=').and_then(|(id, bias)| id.parse().ok().zip(bias.parse().ok()));

@@ -11,7 +11,6 @@ use super::reply_flags::usual_effort;
 use super::size::parse_size;
 use super::terminal::say;
 use crate::engine::{Keeping, Service};
-use crate::io::system;
 use crate::jobs::Basis;
 use crate::openai::Intake;
 use crate::server::{self, Access, Batches, Bodies, JobLimits, Settings};
@@ -88,18 +87,21 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
         (opened.options.spine, opened.config().clone(), opened.is_made_up);
     let codec = Arc::new(Codec::new(Arc::clone(&opened.vocabulary))?);
     codec.prepare_grammars()?;
-    let share =
-        opened.options.memory_bytes.unwrap_or(u64::MAX).min(system::memory().usable_bytes) / 8;
+    let share = opened.options.share_for_requests() as u64;
     let (body_bytes, memo_bytes) =
         (MOST_BODY_BYTES.min(share) as usize, flags.response_memo_bytes.min(share / 4) as usize);
-    let (model, batches) =
-        (opened.model_name(), Batches::new(opened.derived().paths("batches"), Basis::of(&opened)));
+    let (model, batches) = (
+        opened.model_name(),
+        Batches::new(opened.derived().paths("batches"), Basis::of(&opened), body_bytes / 2),
+    );
+    let is_demo = opened.is_demo;
     // Half as much again covers the ids and replies of open requests.
     let planned = opened.plan(body_bytes + body_bytes / 2 + memo_bytes, true)?;
     let settings = Settings {
         model: model.into(),
         batches,
         is_made_up,
+        is_demo,
         access: Access {
             key: flags.api_key.clone(),
             origins: flags.allow_origin.clone(),

@@ -360,6 +360,7 @@ impl Engine {
 
     /// Between passes: streams that are over leave, and their states are saved.
     fn retire(&mut self) {
+        let before = self.active.len();
         for stream in self.active.extract_if(.., |stream| stream.is_over) {
             let may_come_again = !stream.request.is_bulk
                 || (stream.was_cancelled && stream.ids.len() >= LEAST_BULK_STATE);
@@ -368,6 +369,10 @@ impl Engine {
                 .into_iter()
                 .filter(|_| may_come_again)
                 .for_each(|sequence| self.states.save(&stream.ids, sequence));
+        }
+        // Each thread has a heap of its own, which would keep what the next streams take from another.
+        if self.active.len() < before {
+            crate::io::system::trim_heap();
         }
     }
 }

@@ -14,12 +14,13 @@ use super::runner::Runner;
 use super::states::{Keeping, States};
 use super::trunk::Trunk;
 use super::{Engine, Mode, Request, Totals};
-use crate::checkpoint::{Config, synth};
+use crate::checkpoint::{Config, demo, synth};
 use crate::draft::{Found, Team, Wishes};
 use crate::experts::Experts;
 use crate::install::download::OnDemand;
 use crate::install::{Derived, Drives, Install, Locations};
 use crate::io::reader::ReaderKind;
+use crate::io::system;
 use crate::kernels::{Cpu, Kernels, Precision};
 use crate::model::footprint;
 use crate::text::Vocabulary;
@@ -56,6 +57,11 @@ impl Default for Options {
 }
 
 impl Options {
+    /// The most memory that requests should take outside the engine.
+    pub fn share_for_requests(&self) -> usize {
+        (self.memory_bytes.unwrap_or(u64::MAX).min(system::memory().usable_bytes) / 8) as usize
+    }
+
     /// What this machine could do with a short sequence.
     pub fn forecast(&self, config: &Config, drives: usize) -> Result<PlanSummary> {
         Ok(self.plan(config, drives, Load::LEAST)?.summary(Load::LEAST))
@@ -71,6 +77,7 @@ pub struct Opened {
     install: Install,
     pub vocabulary: Arc<Vocabulary>,
     pub is_made_up: bool,
+    pub is_demo: bool,
     cpu: Arc<Cpu>,
     pub options: Options,
 }
@@ -88,12 +95,18 @@ impl Opened {
                 "this is not Kimi K3: the weights are made up, so the text means nothing"
             );
         }
+        let is_demo = demo::is_demo(checkpoint.directory());
+        if is_demo {
+            tracing::warn!(
+                "this is not Kimi K3, but a tiny demo model that knows a few bookkeeping tasks"
+            );
+        }
         if checkpoint.config.dsa_config.is_some() {
             tracing::warn!(
                 "K3.1's indexer follows other engines; it is unchecked against Moonshot's own code"
             );
         }
-        Ok(Self { install, vocabulary: Arc::new(vocabulary), is_made_up, cpu, options })
+        Ok(Self { install, vocabulary: Arc::new(vocabulary), is_made_up, is_demo, cpu, options })
     }
 
     pub fn config(&self) -> &Config {
@@ -103,6 +116,7 @@ impl Opened {
     /// What replies call the model.
     pub fn model_name(&self) -> &'static str {
         match (self.is_made_up, &self.config().dsa_config) {
+            _ if self.is_demo => "millrace-demo",
             (true, _) => "made-up",
             (false, Some(_)) => "kimi-k3.1",
             (false, None) => "kimi-k3",

@@ -23,8 +23,14 @@ pub use input::Input;
 pub use journal::Journal;
 pub use receipt::Destination;
 
-/// For the lines or rows that a job has in hand.
-pub const OWN_BYTES: usize = 48 << 20;
+/// What memory allows a job.
+#[derive(Clone, Copy)]
+pub struct Room {
+    /// The longest sequence.
+    pub context: usize,
+    /// For the lines or rows that it has in hand.
+    pub own_bytes: usize,
+}
 
 /// One of several consecutive parts of the items, counted from 1.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -106,6 +106,7 @@ pub async fn status(State(server): Shared) -> Response {
     json_response(&json!({
         "model": server.model,
         "made_up": server.is_made_up,
+        "demo": server.is_demo,
         "effort": server.intake.effort.name(),
         "generated_tokens": status.generated_tokens,
         "rows": status.totals.rows,

@@ -39,6 +39,7 @@ pub struct Settings {
     /// What `/v1/models` lists. A request may name any.
     pub model: String,
     pub is_made_up: bool,
+    pub is_demo: bool,
     pub access: Access,
     pub bodies: Bodies,
     pub limits: JobLimits,
@@ -48,6 +49,7 @@ pub struct Settings {
 struct Server {
     model: String,
     is_made_up: bool,
+    is_demo: bool,
     started: u64,
     access: Access,
     bodies: Bodies,
@@ -67,12 +69,13 @@ pub fn serve(
     settings: Settings,
     ready: impl FnOnce(),
 ) -> Result<()> {
-    let Settings { model, is_made_up, access, bodies, limits, batches } = settings;
+    let Settings { model, is_made_up, is_demo, access, bodies, limits, batches } = settings;
     let jobs = Arc::new(Jobs::new(service, limits));
     let counters = metrics::Counters::default();
     let server = Arc::new(Server {
         model,
         is_made_up,
+        is_demo,
         started: unix_time(),
         access,
         bodies,

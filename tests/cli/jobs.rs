@@ -302,3 +302,32 @@ fn each_row_gets_the_probabilities_that_it_gets_alone_and_doubtful_ones_are_mark
             && lines[2..] == [",,,,,", " ,,,,,"]
     );
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn many_sequences_with_grammars_keep_to_the_memory_ceiling() {
+    let fixture = Fixture::tiny();
+    let body = json!({ "messages": [{ "role": "user", "content": "Go" }], "max_tokens": 1, "response_format": { "type": "json_object" } });
+    let line = |number: usize| json!({ "custom_id": number.to_string(), "url": "/v1/chat/completions", "body": body });
+    fixture.write_lines("in", &Vec::from_iter((0..1200).map(line)));
+    let mut child = fixture
+        .batch("in", "out")
+        .args(["--memory", "200MB"])
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    let mut peak_kilobytes = 0;
+    while child.try_wait().unwrap().is_none() {
+        let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
+        let seen = status
+            .split("VmHWM:")
+            .nth(1)
+            .and_then(|rest| rest.split_whitespace().next()?.parse().ok());
+        peak_kilobytes = seen.unwrap_or(peak_kilobytes);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    assert!(
+        child.wait().unwrap().success() && (20_000..195_000).contains(&peak_kilobytes),
+        "{peak_kilobytes} kB"
+    );
+}

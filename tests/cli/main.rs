@@ -1,6 +1,7 @@
 //! The real binary, used as people use it.
 
 mod chat;
+mod demo;
 mod drafts;
 mod drives;
 mod jobs;

@@ -12,16 +12,6 @@ fn ids(count: usize) -> String {
 }
 
 #[test]
-fn the_demo_runs_from_nothing_and_says_that_it_is_made_up() {
-    let fixture = Fixture::empty();
-    let output =
-        succeed(fixture.millrace().args(["run", "--demo"]).env("TMPDIR", fixture.path("")));
-    assert!(stderr(&output).contains("weights are made up"));
-    assert!(output.stdout.len() > 10);
-    assert_eq!(fs::read_dir(fixture.path("")).unwrap().count(), 0, "it leaves nothing behind");
-}
-
-#[test]
 fn json_has_the_golden_answer_and_every_field() {
     let golden =
         read_json(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/model/tiny.golden.json"));

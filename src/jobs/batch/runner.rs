@@ -11,12 +11,16 @@ use serde_json::Value;
 use super::line::Name;
 use super::{Batch, USUAL_REPLY};
 use crate::engine::{Event, MOST_STREAMS, Reply, Request, Score, Service, Sink, Ticket};
-use crate::jobs::{Journal, Watch};
+use crate::jobs::{Journal, Room, Watch};
 use crate::openai::{Asked, Style};
 
-/// What may be in the engine's hands: enough that a pass never lacks a line, within `OWN_BYTES`.
+/// In the engine's hands, if memory allows: enough that a pass never lacks a line.
 const MOST_CHOICES: usize = 2 * MOST_STREAMS;
-const MOST_TOKENS: usize = 2 << 20;
+/// What a choice takes outside the engine's plan: itself, its grammar's matcher, and each token with the
+/// copies of its id.
+const CHOICE_BYTES: usize = 8 << 10;
+const GUIDE_BYTES: usize = 400 << 10;
+const TOKEN_BYTES: usize = 24;
 /// Between looks at the clock, and between notes on the replies in work.
 const TICK: Duration = Duration::from_millis(100);
 const NOTE_INTERVAL: Duration = Duration::from_secs(1);
@@ -42,14 +46,12 @@ struct Open {
     noted: Vec<Vec<usize>>,
     prompt_done: f64,
     expected_tokens: usize,
+    bytes: usize,
 }
 
 impl Open {
-    fn weight(&self) -> (usize, usize) {
-        (
-            self.replies.len() * self.style.choices,
-            self.style.prompts.iter().map(Vec::len).sum::<usize>() * self.style.choices,
-        )
+    fn choices(&self) -> usize {
+        self.replies.len() * self.style.choices
     }
 
     fn share_done(&self) -> f64 {
@@ -104,7 +106,17 @@ fn begin(
             .for_each(|known| known.extend(tokens.clone()));
     }
     let resumable = requests.iter().filter(|request| request.prompt_scores.is_none());
+    let bytes = |request: &Request| {
+        let scores =
+            request.scores.map_or(0, Score::bytes) * request.max_new.unwrap_or(0).min(USUAL_REPLY);
+        style.choices
+            * (CHOICE_BYTES
+                + usize::from(request.guide.is_some()) * GUIDE_BYTES
+                + request.prompt.ids.len() * TOKEN_BYTES
+                + scores)
+    };
     let open = Open {
+        bytes: requests.iter().map(bytes).sum(),
         name,
         replies: vec![Reply::new(style.choices); requests.len()],
         tickets: Vec::new(),
@@ -121,11 +133,11 @@ fn begin(
 }
 
 impl Batch<'_> {
-    /// Until the journal is complete or `watch` says stop. `context` is what memory allows.
+    /// Until the journal is complete or `watch` says stop.
     pub fn run(
         &self,
         service: &Service,
-        context: usize,
+        room: Room,
         journal: &mut Journal,
         watch: Watch,
     ) -> Result<()> {
@@ -133,11 +145,11 @@ impl Batch<'_> {
         let mut lines = self.input.lines().enumerate().take(self.items.end);
         let (mut watched, mut noted, mut goes_on) =
             (Instant::now(), Instant::now(), watch(journal.progress(0.0)));
-        let mut weight = (0, 0);
+        let (mut choices, mut bytes) = (0, 0);
         while goes_on && !journal.is_complete() {
             let (mut items, mut requests) = (Vec::new(), Vec::new());
-            while weight.0 < MOST_CHOICES
-                && weight.1 < MOST_TOKENS
+            while choices < MOST_CHOICES
+                && bytes < room.own_bytes
                 && let Some((item, line)) = lines.next()
             {
                 let line = line?;
@@ -145,12 +157,12 @@ impl Batch<'_> {
                     continue;
                 }
                 self.input.check_unchanged()?;
-                match self.read(item, line).and_then(|read| fit(read, context)) {
+                match self.read(item, line).and_then(|read| fit(read, room.context)) {
                     Err(output) => journal.record(item, &Err(output))?,
                     Ok((name, asked)) => {
                         let (begun, own) =
                             begin(item, name, asked, &journal.take_running(item), &sender);
-                        weight = (weight.0 + begun.weight().0, weight.1 + begun.weight().1);
+                        (choices, bytes) = (choices + begun.choices(), bytes + begun.bytes);
                         items.extend(own.iter().map(|_| item));
                         requests.extend(own);
                         open.insert(item, begun);
@@ -174,7 +186,7 @@ impl Batch<'_> {
                 match self.take(line, prompt, &event) {
                     Ok(None) => {}
                     Ok(Some(result)) => {
-                        weight = (weight.0 - line.weight().0, weight.1 - line.weight().1);
+                        (choices, bytes) = (choices - line.choices(), bytes - line.bytes);
                         open.remove(&item);
                         journal.record(item, &result)?;
                     }

@@ -9,6 +9,7 @@ mod tests;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use tokenizers::NormalizedString;
 
 use super::Input;
 use delimited::Layout;
@@ -125,7 +126,11 @@ impl Table {
     /// What the model is shown, the same however the file was saved: one cell, or a line for each with
     /// its column's name.
     pub fn text(&self, cells: &[String]) -> String {
-        let cell = |at: usize| cells[at].trim().replace("\r\n", "\n").replace('\r', "\n");
+        let cell = |at: usize| {
+            let text =
+                cells[at].trim().replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ");
+            if text.is_ascii() { text } else { NormalizedString::from(text).nfc().get().to_owned() }
+        };
         if let [only] = self.chosen[..] {
             return cell(only);
         }

@@ -23,7 +23,7 @@ fn a_table_reads_the_same_however_it_was_saved() {
         "id;memo;amount\n007;\"Café, \"\"Le Pont\"\"\";-12.50\n8;\"two\nlines €\";3\n9;rent;4\n";
     let utf16 =
         |text: &str, bytes: fn(u16) -> [u8; 2]| Vec::from_iter(text.encode_utf16().flat_map(bytes));
-    let saved: [Vec<u8>; 14] = [
+    let saved: [Vec<u8>; 15] = [
         semicolons.into(),
         semicolons.replace(';', "\t").into(),
         format!("sep=;\n{semicolons}").into(),
@@ -38,6 +38,7 @@ fn a_table_reads_the_same_however_it_was_saved() {
         format!("Ledger;;\nAccount:;12;\n\n{semicolons}").into(),
         CLEAN.replace("id,memo", "ID, Memo ").into(),
         CLEAN.trim_end().into(),
+        CLEAN.replace('é', "e\u{301}").replace("Le P", "Le\u{a0}P").into(),
     ];
     assert_eq!(texts("a.csv", CLEAN, &["memo"]), ["Café, \"Le Pont\"", "two\nlines €", "rent"]);
     assert_eq!(texts("a.csv", CLEAN, &[])[2], "id: 9\nmemo: rent\namount: 4");

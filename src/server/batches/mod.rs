@@ -29,14 +29,16 @@ const LARGEST_METADATA_BYTES: usize = 16 << 10;
 pub struct Batches {
     store: Store,
     basis: Basis,
+    /// For the lines in work.
+    own_bytes: usize,
     /// Whether a batch has been made or cancelled since the runner last looked.
     has_news: AtomicBool,
 }
 
 impl Batches {
     /// Files and batches go in the first of `directories` that exists or can be made.
-    pub fn new(directories: Vec<PathBuf>, basis: Basis) -> Self {
-        Self { store: Store::new(directories), basis, has_news: AtomicBool::new(true) }
+    pub fn new(directories: Vec<PathBuf>, basis: Basis, own_bytes: usize) -> Self {
+        Self { store: Store::new(directories), basis, own_bytes, has_news: AtomicBool::new(true) }
     }
 
     fn find(&self, prefix: &str, id: &str) -> Result<Value, ApiError> {

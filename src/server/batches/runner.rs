@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::store::{BATCH, FILE};
 use crate::io::{Awake, write_atomically};
 use crate::jobs::batch::{Batch, kind_of};
-use crate::jobs::{Input, Job, Journal, Progress, Shard};
+use crate::jobs::{Input, Job, Journal, Progress, Room, Shard};
 use crate::openai::Intake;
 use crate::server::{Server, unix_time};
 
@@ -150,7 +150,8 @@ impl Worker {
             (report(journal.progress(0.0))?, (Instant::now(), 0));
         if !is_cancelled {
             let _awake = Awake::hold();
-            batch.run(&self.server.jobs.service, own.context, &mut journal, &mut |progress| {
+            let room = Room { context: own.context, own_bytes: batches.own_bytes };
+            batch.run(&self.server.jobs.service, room, &mut journal, &mut |progress| {
                 let is_due = reported.0.elapsed() >= REPORT_INTERVAL && progress.done != reported.1;
                 if batches.has_news.swap(false, Ordering::Relaxed) {
                     self.settle_cancelled(id);

@@ -145,6 +145,7 @@ function showStatus(now) {
   const chosen = hits + now.expert_reads - then.expert_reads;
   byId("model").textContent = now.model;
   byId("made-up").hidden = !now.made_up;
+  byId("demo").hidden = !now.demo;
   byId("rate").textContent = ((now.generated_tokens - then.generated_tokens) / seconds).toFixed(2);
   if (chosen > 0) byId("hits").textContent = `${Math.round((100 * hits) / chosen)} %`;
   byId("load").textContent = `${now.active}, ${now.waiting}`;
