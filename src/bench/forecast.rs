@@ -37,8 +37,13 @@ fn hit_rate(cached_share: f64) -> f64 {
     })
 }
 
-/// The seconds that a token's reads take. The trunk streams from the model's own drive, and
-/// experts come from all at `combined_rate`.
+/// The trunk's bytes stream from the model's own drive, and the experts' come from all at
+/// `combined_rate`.
+fn seconds_to_read(trunk: f64, experts: f64, own_rate: f64, combined_rate: f64) -> f64 {
+    (trunk / own_rate).max((trunk + experts) / combined_rate)
+}
+
+/// The seconds that a token's reads take.
 pub fn reading_seconds(
     config: &Config,
     plan: &PlanSummary,
@@ -48,8 +53,7 @@ pub fn reading_seconds(
     let chosen = config.expert_layers().len() * config.num_experts_per_token;
     let misses = 1.0 - hit_rate(plan.cache_slots as f64 / config.expert_count().max(1) as f64);
     let experts = misses * (chosen * Pieces::new(config).expert_bytes()) as f64;
-    let trunk = plan.streamed_bytes as f64;
-    (trunk / own_rate).max((trunk + experts) / combined_rate)
+    seconds_to_read(plan.streamed_bytes as f64, experts, own_rate, combined_rate)
 }
 
 pub struct Forecast {
@@ -132,7 +136,7 @@ impl<'a> Rig<'a> {
     fn pass(&self, plan: &PlanSummary, rows: usize, reached: f64, hit_rate: f64) -> Work {
         let (trunk, experts) = (plan.streamed_bytes as f64, (1.0 - hit_rate) * reached);
         let sweep = (plan.trunk_bytes as f64 + reached) / self.speeds.bytes_per_second;
-        let reading = (trunk / self.own_rate).max((trunk + experts) / self.combined_rate);
+        let reading = seconds_to_read(trunk, experts, self.own_rate, self.combined_rate);
         Work {
             seconds: together(sweep.max(self.arithmetic_seconds(rows)), reading),
             bytes: trunk + experts,

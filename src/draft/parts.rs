@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use crate::checkpoint::TensorFiles;
-use crate::kernels::math::{exp, sigmoid, sum_of};
+use crate::kernels::math::{exp, greedy, sigmoid, sum_of};
 use crate::kernels::{BLOCK, Cpu, Device, Matrix, Precision, Rows};
 
 /// Each tensor's name and shape.
@@ -155,7 +155,6 @@ pub fn likeliest(logits: &[f32]) -> Result<(u32, f32)> {
         logits.iter().all(|logit| logit.is_finite()),
         "it has produced non-finite values.\nDownload it again."
     );
-    let best =
-        (0..logits.len()).fold(0, |best, id| if logits[id] > logits[best] { id } else { best });
-    Ok((best as u32, 1.0 / sum_of(logits, |logit| exp(logit - logits[best]))))
+    let best = greedy(logits);
+    Ok((best, 1.0 / sum_of(logits, |logit| exp(logit - logits[best as usize]))))
 }

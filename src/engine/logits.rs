@@ -1,11 +1,6 @@
 //! What is read off a position's logits.
 
-use crate::kernels::math::{exp, highest, ln, sum_of};
-
-/// The likeliest id; the lowest one on a tie.
-pub fn greedy(logits: &[f32]) -> u32 {
-    (0..logits.len()).fold(0, |best, id| if logits[id] > logits[best] { id } else { best }) as u32
-}
+use crate::kernels::math::{exp, greedy, highest, ln, sum_of};
 
 /// The model's own natural-log probabilities, before any temperature, bias or grammar.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 
-use super::logits::greedy;
-use crate::kernels::math::{exp, highest};
+use crate::kernels::math::{exp, greedy, highest};
 use crate::text::invalid;
 
 #[derive(Clone, Debug, PartialEq)]

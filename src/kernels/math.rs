@@ -123,6 +123,11 @@ pub fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
     1.0 / (dot(x, x) / x.len() as f32 + epsilon).sqrt()
 }
 
+/// The likeliest id; the lowest one on a tie.
+pub fn greedy(logits: &[f32]) -> u32 {
+    (0..logits.len()).fold(0, |best, id| if logits[id] > logits[best] { id } else { best }) as u32
+}
+
 /// The indices of the `count` highest of `scores`, best first; the lower index wins a tie.
 pub fn highest(scores: &[f32], count: usize) -> Vec<u32> {
     // Adding zero makes −0 tie with +0.
