@@ -137,7 +137,7 @@ impl Bench {
         };
         for rows in [1, 2, 9, 36, 128] {
             let (z, mut outputs) =
-                ([cpu.upload(&random.floats(rows * LATENT), LATENT)], [cpu.zeros(rows, LATENT)]);
+                (cpu.upload(&random.floats(rows * LATENT), LATENT), cpu.zeros(rows, LATENT));
             let assigned: Vec<_> =
                 (0..rows).map(|row| Assignment { tile: 0, row, rank: 0 }).collect();
             let work = Work {
@@ -147,19 +147,19 @@ impl Bench {
             };
             self.measure(case, work, |call| {
                 let expert = |index| ExpertWork {
-                    expert: Expert {
+                    expert: Held::Host(Expert {
                         gate: view(3 * index, LATENT),
                         down: view(3 * index + 1, INNER),
                         up: view(3 * index + 2, LATENT),
-                    },
+                    }),
                     rows: &assigned,
                     precision,
                     situ: Situ { gate_beta: 4.0, up_beta: 25.0 },
                 };
                 cpu.apply_experts(
                     &Vec::from_iter((call * at_once..).take(at_once).map(expert)),
-                    &z,
-                    &mut outputs,
+                    &[&z],
+                    &mut [&mut outputs],
                 );
             });
         }
@@ -188,7 +188,13 @@ impl Bench {
                 case,
                 Work { rows, bytes: 2 * 4 * cells, multiply_adds: 4 * rows * cells },
                 |call| {
-                    cpu.delta_rule(&weights, &inputs, 0..rows, &mut states[call % 32], &mut out);
+                    cpu.delta_rule(
+                        &weights.borrowed(),
+                        &inputs.borrowed(),
+                        0..rows,
+                        &mut states[call % 32],
+                        &mut out,
+                    );
                 },
             );
         }

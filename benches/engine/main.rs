@@ -1,5 +1,5 @@
-//! The whole engine on a checkpoint from `millrace synth --preset slice DIR`:
-//! `cargo bench --bench engine -- (drafts | wrong-drafts | jobs) DIR`.
+//! The whole engine on a checkpoint from `millrace synth`. `cargo bench --bench engine --` takes
+//! `(drafts | wrong-drafts | jobs | card) SLICE`, or `full FULL RIG CASE...`.
 
 // The library keeps these private, since whatever is public must stay as it is.
 #[allow(unused)]
@@ -16,8 +16,12 @@ mod library {
     pub mod openai;
     pub mod text;
 }
+mod card;
 mod drafts;
 mod jobs;
+#[allow(unused)]
+#[path = "../replay/routes.rs"]
+mod routes;
 
 use anyhow::{Result, bail};
 use library::*;
@@ -31,10 +35,12 @@ fn main() -> Result<()> {
         // A small difference takes more rounds to see.
         ["wrong-drafts", root] => drafts::compare(&locations(root), &drafts::ARMS[..2], 7),
         ["jobs", root] => jobs::run(locations(root)),
+        ["card", root] => card::slice(&locations(root)),
+        ["full", root, rig, ref cases @ ..] => card::full(root.as_ref(), rig, cases),
         [] => {
             println!("engine: skipped, since it needs a case and a checkpoint");
             Ok(())
         }
-        _ => bail!("give drafts, wrong-drafts or jobs, and the checkpoint's directory"),
+        _ => bail!("give drafts, wrong-drafts, jobs, card or full, and the checkpoint's directory"),
     }
 }

@@ -1,5 +1,7 @@
 //! Made-up routes with K3's published reuse, popularity and look-ahead recall.
 
+use rayon::prelude::*;
+
 use crate::checkpoint::Config;
 use crate::kernels::math::highest;
 use crate::kernels::testing::Random;
@@ -28,11 +30,12 @@ fn normals(random: &mut Random, count: usize) -> Vec<f32> {
 
 /// One sequence, `[layer][position]`; the dense layers' lists are empty.
 pub fn sequence(config: &Config, seed: u64, positions: usize) -> Vec<Vec<Route>> {
-    let (experts, mut random) = (config.num_experts, Random::new(1000 + seed));
+    let experts = config.num_experts;
     let best = |scores: &[f32]| {
         highest(scores, config.num_experts_per_token).into_iter().map(|id| id as usize).collect()
     };
     let layer = |layer: usize| {
+        let mut random = Random::new(1000 * (1 + seed) + layer as u64);
         // The model's own, so the same for every sequence.
         let popularity = normals(&mut Random::new(layer as u64), experts);
         let popularity =
@@ -60,7 +63,7 @@ pub fn sequence(config: &Config, seed: u64, positions: usize) -> Vec<Vec<Route>>
             .map(position)
             .collect()
     };
-    (0..config.num_hidden_layers).map(layer).collect()
+    (0..config.num_hidden_layers).into_par_iter().map(layer).collect()
 }
 
 /// The share of guesses that are right.

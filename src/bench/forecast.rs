@@ -6,12 +6,16 @@ use super::measure::{Speeds, speeds};
 use crate::checkpoint::{Config, Pieces, tensors};
 use crate::engine::{Options, PlanSummary};
 use crate::install::Drives;
+use crate::kernels::{Card, Processor};
 
 pub const PROMPT_TOKENS: usize = 512;
 /// The share of the shorter of reading and computing that the longer does not hide.
 const UNHIDDEN: f64 = 0.3;
 /// Experts meet few rows at a time, and so run at about this share of the trunk's rate.
 const EXPERT_EFFICIENCY: f64 = 0.6;
+
+/// The share of its memory's rate at which a card decodes.
+const CARD_EFFICIENCY: f64 = 0.5;
 
 /// The share of all experts that are cached, and the share of choices that then hit, on routes
 /// fitted to K3's published ones.
@@ -51,7 +55,7 @@ pub fn reading_seconds(
     combined_rate: f64,
 ) -> f64 {
     let chosen = config.expert_layers().len() * config.num_experts_per_token;
-    let misses = 1.0 - hit_rate(plan.cache_slots as f64 / config.expert_count().max(1) as f64);
+    let misses = 1.0 - hit_rate(plan.all_slots() as f64 / config.expert_count().max(1) as f64);
     let experts = misses * (chosen * Pieces::new(config).expert_bytes()) as f64;
     seconds_to_read(plan.streamed_bytes as f64, experts, own_rate, combined_rate)
 }
@@ -72,10 +76,8 @@ impl Forecast {
         own_rate: f64,
         combined_rate: f64,
     ) -> Result<Self> {
-        let (plan, rig) = (
-            options.forecast(config, drives)?,
-            Rig { config, speeds: speeds(options)?, own_rate, combined_rate },
-        );
+        let (plan, processor) = options.forecast(config, drives)?;
+        let rig = Rig { config, speeds: speeds(&processor)?, own_rate, combined_rate };
         Ok(Self {
             tokens_per_second: 1.0 / rig.step(&plan, 1).seconds,
             first_token_s: rig.prompt_pass(&plan, PROMPT_TOKENS).seconds,
@@ -105,11 +107,11 @@ fn together(a: f64, b: f64) -> f64 {
 }
 
 impl<'a> Rig<'a> {
-    pub fn measure(drives: &'a Drives, options: &Options) -> Result<Self> {
+    pub fn measure(drives: &'a Drives, processor: &Processor) -> Result<Self> {
         let rates = || drives.list.iter().map(|drive| drive.bytes_per_second);
         let (own_rate, combined_rate) =
             (rates().next().unwrap_or(f64::INFINITY), rates().sum::<f64>().max(1.0));
-        Ok(Self { config: &drives.config, speeds: speeds(options)?, own_rate, combined_rate })
+        Ok(Self { config: &drives.config, speeds: speeds(processor)?, own_rate, combined_rate })
     }
 
     /// The bytes of the experts that so many unrelated rows choose.
@@ -135,17 +137,28 @@ impl<'a> Rig<'a> {
 
     fn pass(&self, plan: &PlanSummary, rows: usize, reached: f64, hit_rate: f64) -> Work {
         let (trunk, experts) = (plan.streamed_bytes as f64, (1.0 - hit_rate) * reached);
-        let sweep = (plan.trunk_bytes as f64 + reached) / self.speeds.bytes_per_second;
         let reading = seconds_to_read(trunk, experts, self.own_rate, self.combined_rate);
-        Work {
-            seconds: together(sweep.max(self.arithmetic_seconds(rows)), reading),
-            bytes: trunk + experts,
-        }
+        let (on_host, cpu_rate) = (plan.trunk_bytes as f64, self.speeds.bytes_per_second);
+        let seconds = match plan.card.as_ref().zip(self.speeds.card.as_ref()) {
+            None => together(
+                ((on_host + reached) / cpu_rate).max(self.arithmetic_seconds(rows)),
+                reading,
+            ),
+            Some((card, rates)) => {
+                let card_hits = hit_rate * card.cache_slots as f64 / plan.all_slots().max(1) as f64;
+                let sweep = (card.trunk_bytes as f64 + reached) / (CARD_EFFICIENCY * rates.memory);
+                let host_rate = if Card::cpu_rows(rows) == rows { cpu_rate } else { rates.bus };
+                // Experts cross the bus as they arrive, so the slower of the two sets their pace.
+                let experts = reading.max((1.0 - card_hits) * reached / rates.bus.max(host_rate));
+                together(sweep.max(self.arithmetic_seconds(rows)) + on_host / host_rate, experts)
+            }
+        };
+        Work { seconds, bytes: trunk + experts }
     }
 
     /// A decode step. The more sequences, the nearer the cache's hits come to its share of the experts.
     pub fn step(&self, plan: &PlanSummary, sequences: usize) -> Work {
-        let cached = plan.cache_slots as f64 / self.config.expert_count().max(1) as f64;
+        let cached = plan.all_slots() as f64 / self.config.expert_count().max(1) as f64;
         let hits = cached + (hit_rate(cached) - cached) / (sequences as f64).sqrt();
         self.pass(plan, sequences, self.reached_bytes(sequences as f64), hits)
     }
@@ -172,6 +185,7 @@ mod tests {
                 trunk_bytes: 0,
                 cache_bytes: 0,
                 context: 0,
+                card: None,
             };
             (10.0 / reading_seconds(&release_config(), &plan, 13.6e9, 33.5e9)).round() / 10.0
         };

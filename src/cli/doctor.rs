@@ -1,8 +1,8 @@
 //! `millrace doctor`
 
-use std::fs;
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, ensure};
@@ -19,7 +19,7 @@ use crate::install::download::{Check, Fetcher, ShardMap, has_size, hash_file, re
 use crate::install::source::{K3, SMALL_FILES, Source};
 use crate::install::{DriveSet, Install, Locations, pinned, refuse_failed_shards, targets};
 use crate::io::system::{self, show_bytes};
-use crate::kernels::Kernels;
+use crate::kernels::{Card, Cpu, Kernels};
 use crate::text::Prompt;
 
 /// "The capital of France is", and " Paris".
@@ -117,31 +117,22 @@ fn machine(findings: &mut Findings) {
     if sets.len() == 1 {
         findings.advice.push("this CPU has neither AVX2 nor NEON's dot products, so it is very slow.\nIn a virtual machine, pass the host's CPU through.".into());
     }
-    let describe = |entry: fs::DirEntry| {
-        Some(
-            fs::read_to_string(entry.path().join("information"))
-                .ok()?
-                .lines()
-                .next()?
-                .split_once(':')?
-                .1
-                .trim()
-                .to_owned(),
-        )
-    };
-    let cards = Vec::from_iter(
-        fs::read_dir("/proc/driver/nvidia/gpus")
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(describe),
-    );
-    let line = if cards.is_empty() {
-        "no NVIDIA card".into()
-    } else {
-        format!("{}; not used, since this millrace computes on the CPU", cards.join(", "))
-    };
-    findings.add("gpu", line, cards.into());
+    let card = Cpu::new(options.kernels, 1).and_then(|cpu| Card::open(None, &Arc::new(cpu)));
+    match card.and_then(|card| card.map(|card| Ok((card.spare_bytes()?, card))).transpose()) {
+        Ok(Some((spare, card))) => {
+            let line = format!(
+                "{}: {} to spare, and it gives the CPU's bits",
+                card.name(),
+                show_bytes(spare as u64)
+            );
+            findings.add("gpu", line, json!([card.name()]));
+        }
+        Ok(None) => findings.add("gpu", "no NVIDIA card".into(), json!([])),
+        Err(error) => {
+            findings.add("gpu", "none that can be used".into(), json!([]));
+            findings.advice.push(format!("the card cannot be used: {error:#}.\nUpdate its driver; until then the CPU computes."));
+        }
+    }
     let usable = system::memory().usable_bytes;
     findings.add(
         "memory",

@@ -145,9 +145,9 @@ fn plan(opened: Opened, course: &Course) -> Result<(Planned, Room)> {
 }
 
 fn forecast(opened: Opened, course: &Course) -> Result<ExitCode> {
-    let (work, options) = ((course.workload)()?, opened.options.clone());
+    let work = (course.workload)()?;
     let Forecast { seconds, bytes, passes, at_once, plan } =
-        Forecast::new(&work, &plan(opened, course)?.0, &options)?;
+        Forecast::new(&work, &plan(opened, course)?.0)?;
     let size = |bytes: usize| show_bytes(bytes as u64);
     show(&format!("Items    {}, of which {} will fail", course.job.items().len(), work.failed));
     show(&format!(

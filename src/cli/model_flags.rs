@@ -5,7 +5,7 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use tempfile::TempDir;
 
@@ -13,7 +13,7 @@ use super::draft_flags::DraftFlags;
 use super::size::{parse_directory_rate, parse_size};
 use super::terminal::{Progress, say};
 use crate::checkpoint::demo;
-use crate::engine::{Engine, Keeping, Opened, Options, Planned};
+use crate::engine::{DeviceChoice, Engine, Keeping, Opened, Options, Planned};
 use crate::install::{Locations, default_root};
 use crate::io::Paces;
 use crate::io::reader::ReaderKind;
@@ -91,9 +91,12 @@ pub struct ModelFlags {
     /// Threads that compute [default: every core that the process may use]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_THREADS))]
     threads: Option<usize>,
-    /// Where to compute: auto or cpu
+    /// Where to compute: auto (an NVIDIA card if one works), cpu, cuda or cuda:N
     #[arg(long, env = "K3_DEV", default_value = "auto")]
     device: String,
+    /// A ceiling on the card's memory, such as 20GB [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    gpu_memory: Option<u64>,
     /// Where to keep the model's state after a text, so that it is not processed twice [default:
     /// disk; off for a raw `run`]
     #[arg(long, value_name = "WHERE")]
@@ -103,7 +106,7 @@ pub struct ModelFlags {
     states_size: Option<u64>,
     #[command(flatten)]
     drafts: DraftFlags,
-    /// The most rows in one pass [default: as many as fit, up to 4096; `classify` may take more]
+    /// The most rows in one pass [default: as many as fit, up to 4096 or on a card 16384; `classify` may take more]
     #[arg(long, value_name = "N", help_heading = "Diagnosis")]
     pass_rows: Option<NonZero<usize>>,
     /// The instruction set
@@ -117,11 +120,6 @@ pub struct ModelFlags {
 impl ModelFlags {
     /// With `--demo`, also returns the directory that holds the model until it is dropped.
     pub fn open(&self, usual_keeping: Keeping) -> Result<(Opened, Option<TempDir>)> {
-        ensure!(
-            ["auto", "cpu"].contains(&self.device.as_str()),
-            "--device (or K3_DEV) is {}, but this millrace computes on the CPU only.\nUse --device cpu.",
-            self.device
-        );
         let usual = Options::default();
         let options = Options {
             spine: self.spine,
@@ -129,6 +127,8 @@ impl ModelFlags {
             threads: self.threads.unwrap_or(usual.threads),
             reader: self.reader,
             memory_bytes: self.memory,
+            device: self.device.parse::<DeviceChoice>()?,
+            card_bytes: self.gpu_memory,
             pass_rows: self.pass_rows.map(NonZero::get),
             keeping: self.states.unwrap_or(usual_keeping),
             states_bytes: self.states_size.unwrap_or(usual.states_bytes),
@@ -177,6 +177,22 @@ fn announce(planned: &Planned) {
         plan.cache_slots,
         plan.context,
     ));
+    let processor = planned.processor();
+    say(&match processor.card().zip(plan.card) {
+        Some((card, plan)) => format!(
+            "[device] {}, {}, with {}: trunk {}, cache {} experts",
+            processor.name(),
+            card.name(),
+            size(plan.limit_bytes),
+            size(plan.trunk_bytes),
+            plan.cache_slots
+        ),
+        None => format!(
+            "[device] cpu, {} threads of {}",
+            processor.cpu().threads(),
+            processor.cpu().kernels().name()
+        ),
+    });
     for found in planned.drafters() {
         say(&format!("[draft] {}: {}", found.directory.display(), size(found.footprint.fixed)));
     }

@@ -182,7 +182,7 @@ fn show_plan(install: &Install, situation: &Situation, plan: &[DriveSet], chores
     let rates = [&situation.present[..], plan].map(|holders| situation.combined_rate(holders));
     let [now, after] = rates.map(|rate| show_bytes(rate as u64));
     show(&format!("Modelled: together they give {now}/s now, and {after}/s after."));
-    if let Ok(memory) = Options::default().forecast(config, drives.list.len()) {
+    if let Ok((memory, _)) = Options::default().forecast(config, drives.list.len()) {
         let own_rate = situation.rates.first().copied().unwrap_or(1.0);
         match rates.map(|rate| 1.0 / reading_seconds(config, &memory, own_rate, rate)) {
             [now, after] if now.is_finite() => show(&format!(

@@ -106,6 +106,7 @@ impl Report<'_> {
             "expert_reads": totals.experts.reads,
             "expert_bytes": totals.experts.bytes,
             "expert_hits": totals.experts.hits,
+            "experts_sent": totals.experts.sent,
             "prefill_expert_reads": self.run.prefill_reads,
             "trunk_bytes": totals.trunk_bytes,
             "drives": Value::from_iter(self.drives.iter().map(drive)),

@@ -161,7 +161,8 @@ impl Run<'_> {
                 conversation.messages.last().map(|last| last.content.concat()),
             ),
         };
-        let config = json!({ "spine": opened.options.spine.name(), "device": "cpu" });
+        let config =
+            json!({ "spine": opened.options.spine.name(), "device": opened.processor.name() });
         self.events.record("run_start", || json!({ "prompt": text, "chat": flags.is_chat(), "max_new": request.max_new, "input_token_ids": request.prompt.ids, "config": config }));
         Ok(Request {
             prompt_scores: flags.top.filter(|&top| top > 0),

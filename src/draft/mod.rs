@@ -20,7 +20,7 @@ mod wishes;
 
 use anyhow::Result;
 
-use crate::kernels::Matrix;
+use crate::kernels::{Processor, Weights};
 use crate::model::Annex;
 use crate::text::Guide;
 pub use team::{Proposals, Team};
@@ -49,7 +49,8 @@ pub struct Context<'a> {
 
 /// What a drafter may borrow from K3.
 pub struct Target<'a> {
-    pub head: &'a Matrix,
+    pub processor: &'a Processor,
+    pub head: &'a Weights,
     /// The embeddings of some ids, end to end.
     pub embed: &'a (dyn Fn(&[u32]) -> Result<Vec<f32>> + Sync),
 }

@@ -38,8 +38,13 @@ const MACHINES: [Machine; 3] =
 /// The modelled seconds for all of `text`, and the deepest draft. Passes vary by a tenth and drift,
 /// and the first is slow.
 fn simulate(team: &mut Team, text: &[u32], machine: Machine) -> (f64, usize) {
-    let (head, annex) = (Matrix::zeros(Precision::Int8, 1 << 12, 32).unwrap(), Annex::default());
-    let target = Target { head: &head, embed: &|_| unreachable!() };
+    let (head, annex) =
+        (crate::kernels::Matrix::zeros(Precision::Int8, 1 << 12, 32).unwrap(), Annex::default());
+    let target = Target {
+        processor: &crate::kernels::testing::cpu(),
+        head: &crate::kernels::Weights::Host(head),
+        embed: &|_| unreachable!(),
+    };
     let (mut known, mut total, mut deepest, mut random) = (20, 0.0, 0, Random::new(1));
     while known < text.len() {
         let contexts = [Context { most: team.deepest, ..context(&text[..known], &annex) }];

@@ -8,7 +8,7 @@ use super::layout::{Line, Span, common_prefix, lay_out};
 use super::memory::Load;
 use super::stream::Stream;
 use super::{Engine, Running};
-use crate::kernels::Cpu;
+use crate::kernels::Processor;
 use crate::model::{Extension, Sequence, Start, footprint};
 
 pub const MOST_STREAMS: usize = 512;
@@ -45,7 +45,7 @@ impl Engine {
                 + stream.waiting_rows() * per_position
                 + scores
         };
-        Sequence::bytes_together(&*self.runner.cpu, config, &sequences)
+        Sequence::bytes_together(&self.runner.processor, config, &sequences)
             + self.active.iter().map(to_come).sum::<usize>()
     }
 
@@ -137,7 +137,7 @@ impl Engine {
     /// Divides memory for an idle engine, so that what requests held goes back to the cache.
     pub(super) fn rest(&mut self) {
         self.shrink_saved(self.runner.plan.spare_bytes(self.load(false), 1).unwrap_or(0));
-        self.runner.cpu.prepare(1);
+        self.runner.processor.prepare(1);
         crate::io::system::trim_heap();
     }
 
@@ -216,7 +216,7 @@ impl Engine {
         if stream.sequence.is_none() {
             stream.sequence = match span.rows.start {
                 0 => Some(self.runner.model.new_sequence()),
-                depth => self.states.restore(&self.runner.cpu, &stream.ids[..depth]),
+                depth => self.states.restore(&self.runner.processor, &stream.ids[..depth]),
             };
         }
         stream.sequence.is_some()
@@ -238,7 +238,7 @@ impl Engine {
                 Start::ForkOf,
             )
         };
-        let starts: Vec<Start<Cpu>> = spans.iter().map(start).collect();
+        let starts: Vec<Start<Processor>> = spans.iter().map(start).collect();
         let ids = |(span, drafts): (&Span, &Vec<u32>)| {
             [&self.active[span.line].ids[span.rows.clone()], drafts].concat()
         };

@@ -7,14 +7,14 @@ use super::memory::{Load, MemoryPlan, largest};
 use super::{Engine, Mode};
 use crate::draft::{Context, Found, News, Target, Team};
 use crate::io::system::show_bytes;
-use crate::kernels::Cpu;
+use crate::kernels::Processor;
 use crate::model::Sequence;
 
 /// Memory that drafts have needed is held for this many passes. Taking and giving it at each would
 /// empty the cache's slots and reload the trunk's matrices each time.
 const HOLD_PASSES: usize = 64;
 /// The most in one pass, of all sequences together.
-const MOST_DRAFTS: usize = 512;
+pub const MOST_DRAFTS: usize = 512;
 
 pub struct Drafting {
     pub team: Team,
@@ -98,13 +98,19 @@ impl Engine {
         let most_bytes = (runner.plan.spare_bytes(load, rows).unwrap_or(0) + *held_bytes) / 2;
         let room = largest(MOST_DRAFTS.min(self.most_rows.saturating_sub(rows)), |drafts| {
             runner.plan.draft_bytes(rows, drafts) <= most_bytes
+                && runner.plan.card_has_room(load, rows + drafts)
         });
         if room == 0 {
             return Ok(drafts);
         }
         let chosen = {
             let embed = runner.trunk.embedder(runner.config().hidden_size);
-            team.draft(&Target { head: runner.model.head(), embed: &embed }, &contexts, rows, room)
+            team.draft(
+                &Target { processor: &runner.processor, head: runner.model.head(), embed: &embed },
+                &contexts,
+                rows,
+                room,
+            )
         };
         for (place, (ids, proposals)) in places.into_iter().zip(chosen) {
             (drafts[place], self.active[spans[place].line].proposals) = (ids, proposals);
@@ -125,10 +131,10 @@ impl Engine {
         spans: &[Span],
         drafts: &[Vec<u32>],
         taps: &[Vec<f32>],
-        sequences: &mut [Sequence<Cpu>],
+        sequences: &mut [Sequence<Processor>],
     ) {
         let (hidden, mut row) = (self.config().hidden_size, 0);
-        let news = |((span, drafts), sequence): ((&Span, &Vec<u32>), &Sequence<Cpu>)| {
+        let news = |((span, drafts), sequence): ((&Span, &Vec<u32>), &Sequence<Processor>)| {
             let kept = row * hidden..(row + sequence.positions() - span.rows.start) * hidden;
             row += span.rows.len() + drafts.len();
             News {

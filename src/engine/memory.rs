@@ -4,18 +4,22 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
+use super::card_plan::{CardPlan, DRIVER_BYTES};
+use super::drafting::MOST_DRAFTS;
 use super::trunk::{self, Residency};
 use crate::checkpoint::Config;
-use crate::draft::Footprint;
+use crate::draft::{DEEPEST, Footprint};
 use crate::experts::{Experts, Room};
 use crate::io::system::{self, show_bytes};
-use crate::kernels::{Cpu, Precision, Widths};
+use crate::kernels::{Cpu, LOGIT_ROWS, Precision, Widths};
 use crate::model::footprint;
 
 /// Past this, arithmetic sets the pace and a wider pass only takes the cache's memory.
 pub const WIDEST_PASS: usize = 4096;
+/// The same with a card.
+const WIDEST_ON_CARD: usize = 16_384;
 /// For the heap's small things and slack, and code that is not yet paged in.
 const OVERHEAD_BYTES: usize = 24 << 20;
 /// A thread's stack and its part of the heap.
@@ -29,8 +33,11 @@ pub struct MemoryPlan {
     widths: Widths,
     threads: usize,
     pub limit_bytes: usize,
+    /// Without what the card has.
     pub trunk_bytes: usize,
     pub residency: Residency,
+    /// The host counts all states even so, since any of them may spill.
+    card: Option<CardPlan>,
     /// The process as it was, the least of the trunk, and the buffers of reads in flight.
     fixed_bytes: usize,
     /// They give way to a request that needs their memory, so they never shorten the context.
@@ -44,6 +51,7 @@ pub struct Split {
     /// Matrices of the spine that stay.
     pub kept: usize,
     pub room: Room,
+    pub card_slots: usize,
 }
 
 /// The memory plan for decoding one sequence, in figures.
@@ -55,6 +63,20 @@ pub struct PlanSummary {
     pub cache_slots: usize,
     pub cache_bytes: usize,
     pub context: usize,
+    pub card: Option<CardSummary>,
+}
+
+pub struct CardSummary {
+    pub limit_bytes: usize,
+    pub trunk_bytes: usize,
+    pub cache_slots: usize,
+}
+
+impl PlanSummary {
+    /// On the host and on the card.
+    pub fn all_slots(&self) -> usize {
+        self.cache_slots + self.card.as_ref().map_or(0, |card| card.cache_slots)
+    }
 }
 
 /// Memory that other programs have taken since the start. The cache and the trunk give it up,
@@ -106,6 +128,7 @@ impl MemoryPlan {
         threads: usize,
         drives: usize,
         ceiling: Option<u64>,
+        card: Option<CardPlan>,
         load: Load,
     ) -> Result<Self> {
         let system::Memory { resident_bytes, usable_bytes } = system::memory();
@@ -121,11 +144,17 @@ impl MemoryPlan {
         }
         let limit = limit.min(usable_bytes);
         let process = resident_bytes as usize + Experts::least_bytes(config, drives);
-        let mut plan = Self::within(config, spine, threads, limit as usize, process);
+        let mut plan = Self::within(config, spine, threads, limit as usize, process, card);
         plan.pressure.air_bytes = air.min(usable_bytes - limit) as usize;
         let loading = plan.fixed_bytes - Experts::least_bytes(config, drives)
-            + footprint::loading_bytes(config);
+            + footprint::loading_bytes(config)
+                .max(plan.card.as_ref().map_or(0, |_| trunk::card_loading_bytes(config, spine)));
         let needed = plan.bytes_without_cache(load, 1).max(loading);
+        ensure!(
+            plan.card_has_room(load, 1),
+            "too little memory on the card for {} positions.\nRaise --gpu-memory, or use --device cpu.",
+            load.positions
+        );
         if needed <= plan.limit_bytes {
             return Ok(plan);
         }
@@ -158,9 +187,13 @@ impl MemoryPlan {
         threads: usize,
         limit_bytes: usize,
         other_bytes: usize,
+        card: Option<CardPlan>,
     ) -> Self {
-        let (trunk_bytes, residency) =
-            (footprint::trunk_bytes(config, spine), Residency::new(config, spine));
+        let trunk_bytes = footprint::trunk_bytes(config, spine)
+            - card.as_ref().map_or(0, |card| card.trunk_bytes);
+        let residency = card
+            .as_ref()
+            .map_or_else(|| Residency::new(config, spine, 0), |card| card.residency.clone());
         let loaders =
             trunk::loader_threads(threads) * (trunk::staging_bytes(config) + THREAD_BYTES / 4);
         let process = other_bytes + OVERHEAD_BYTES + threads * THREAD_BYTES + loaders;
@@ -173,6 +206,7 @@ impl MemoryPlan {
             fixed_bytes: process + trunk_bytes - residency.streamed_bytes(0)
                 + residency.least_bytes(),
             residency,
+            card,
             drafters: Footprint::default(),
             pressure: Pressure { air_bytes: 0, ceded_bytes: 0, checked: Instant::now() },
         }
@@ -205,12 +239,14 @@ impl MemoryPlan {
 
     fn least_bytes(&self, load: Load, rows: usize) -> usize {
         // Embeddings pass through the heap on their way into a tile.
+        let (uploaded, computed) =
+            if self.card.is_some() { (1024, rows.min(LOGIT_ROWS)) } else { (256, rows) };
         let bookkeeping = rows * self.config.num_experts_per_token * CHOICE_BYTES
-            + rows.min(256) * self.config.hidden_size * 8;
+            + rows.min(uploaded) * self.config.hidden_size * 8;
         self.fixed_bytes
             + footprint::sequence_bytes(&self.config, load.positions)
             + load.other_bytes
-            + Cpu::scratch_bytes(&self.widths, self.threads, rows, load.positions)
+            + Cpu::scratch_bytes(&self.widths, self.threads, computed, load.positions)
             + bookkeeping
     }
 
@@ -242,7 +278,18 @@ impl MemoryPlan {
 
     /// What is left beside the least of the trunk and no cache; `None` if even that does not fit.
     pub fn spare_bytes(&self, load: Load, rows: usize) -> Option<usize> {
-        self.limit_bytes.checked_sub(self.bytes_without_cache(load, rows))
+        self.limit_bytes
+            .checked_sub(self.bytes_without_cache(load, rows))
+            .filter(|_| self.card_has_room(load, rows))
+    }
+
+    pub fn card_has_room(&self, load: Load, rows: usize) -> bool {
+        self.card.as_ref().is_none_or(|card| card.spare_bytes(load, rows).is_some())
+    }
+
+    /// The widest pass that is worth its memory.
+    pub fn usual_width(&self) -> usize {
+        if self.card.is_some() { WIDEST_ON_CARD } else { WIDEST_PASS }
     }
 
     /// Whether requests should share a pass at this load. They may take the cache, but not push out a
@@ -256,7 +303,7 @@ impl MemoryPlan {
 
     /// 0 if not even one row fits.
     pub fn widest_pass(&self, load: Load) -> usize {
-        largest(WIDEST_PASS, |rows| self.spare_bytes(load, rows).is_some())
+        largest(self.usual_width(), |rows| self.spare_bytes(load, rows).is_some())
     }
 
     pub fn split(&self, load: Load, rows: usize) -> Split {
@@ -265,11 +312,19 @@ impl MemoryPlan {
             + self.residency.least_bytes();
         let kept = self.residency.most_kept(free);
         let experts = (free - self.residency.bytes(kept)) / Experts::slot_bytes(config);
-        Split { kept, room: Room::for_pass(config, experts, rows) }
+        // Drafts join a pass after memory has been divided.
+        let with_drafts = rows + (rows * DEEPEST).min(MOST_DRAFTS);
+        let card_slots = self.card.as_ref().map_or(0, |card| card.slots(load, with_drafts));
+        let room = Room::for_pass(config, experts, rows);
+        Split {
+            kept,
+            room: Room { slots: room.slots.min(config.expert_count() - card_slots), ..room },
+            card_slots,
+        }
     }
 
     pub fn summary(&self, load: Load) -> PlanSummary {
-        let Split { kept, room } = self.split(load, 1);
+        let Split { kept, room, card_slots } = self.split(load, 1);
         PlanSummary {
             limit_bytes: self.limit_bytes,
             trunk_bytes: self.trunk_bytes,
@@ -277,13 +332,20 @@ impl MemoryPlan {
             cache_slots: room.slots,
             cache_bytes: room.slots * Experts::slot_bytes(&self.config),
             context: self.context(load.other_bytes),
+            card: self.card.as_ref().map(|card| CardSummary {
+                limit_bytes: card.limit_bytes + DRIVER_BYTES,
+                trunk_bytes: card.trunk_bytes,
+                cache_slots: card_slots,
+            }),
         }
     }
 
     /// The longest that a sequence can grow, by which time the cache is gone and the trunk streams.
     pub fn context(&self, other_bytes: usize) -> usize {
-        let fits =
-            |positions| self.least_bytes(Load { positions, other_bytes }, 1) <= self.limit_bytes;
+        let fits = |positions| {
+            let load = Load { positions, other_bytes };
+            self.least_bytes(load, 1) <= self.limit_bytes && self.card_has_room(load, 1)
+        };
         largest(self.config.max_position_embeddings, fits)
     }
 }
@@ -310,6 +372,7 @@ mod tests {
             16,
             (gigabytes * 1e9) as usize,
             (100 << 20) + Experts::least_bytes(&release_config(), 1),
+            None,
         )
     }
 
@@ -344,7 +407,7 @@ mod tests {
     fn the_trunk_comes_before_the_cache_and_streams_in_16_gb() {
         let streamed = |gigabytes| {
             let plan = plan(gigabytes);
-            let Split { kept, room } = plan.split(load(1000), 1);
+            let Split { kept, room, .. } = plan.split(load(1000), 1);
             (plan.residency.streamed_bytes(kept) / 1_000_000_000, room.slots > 10)
         };
         assert_eq!([16.0, 32.0, 64.0].map(streamed), [(46, false), (30, false), (0, true)]);

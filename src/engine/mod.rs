@@ -1,6 +1,8 @@
 //! Carries any number of requests through shared passes, a layer at a time.
 
 mod admission;
+mod card_plan;
+mod device;
 mod drafting;
 mod generate;
 mod layout;
@@ -27,10 +29,11 @@ use anyhow::Result;
 use crate::checkpoint::Config;
 use crate::experts::{Counts, DriveReport};
 use crate::install::Drive;
-use crate::kernels::Cpu;
+use crate::kernels::Processor;
 use crate::model::Pass;
 use crate::text::Vocabulary;
 pub use admission::MOST_STREAMS;
+pub use device::DeviceChoice;
 use drafting::Drafting;
 pub use generate::Run;
 use layout::Span;
@@ -70,7 +73,7 @@ pub struct Totals {
 }
 
 struct Running {
-    pass: Pass<Cpu>,
+    pass: Pass<Processor>,
     /// One for each of its extensions. Their lines are places among the active streams.
     spans: Vec<Span>,
     /// For each span, the drafts that follow it.
@@ -214,7 +217,9 @@ impl Engine {
         running.failures = 0;
         if self.drafting.team.taps().contains(&(running.pass.layers_done() - 1)) {
             running.taps.push(
-                running.pass.running_sums(&self.runner.cpu, self.runner.config().hidden_size)?,
+                running
+                    .pass
+                    .running_sums(&self.runner.processor, self.runner.config().hidden_size)?,
             );
         }
         let is_done = running.pass.layers_done() == layers;
@@ -280,8 +285,10 @@ impl Engine {
     ) -> Result<Vec<usize>> {
         let (mut failed, mut taken, active) =
             (Vec::new(), vec![Vec::new(); spans.len()], &mut self.active);
-        let read =
-            pass.read_logits(&self.runner.model, &self.runner.cpu, |span, position, logits| {
+        let read = pass.read_logits(
+            &self.runner.model,
+            &self.runner.processor,
+            |span, position, logits| {
                 let stream = &mut active[spans[span].line];
                 let stands = position
                     .checked_sub(spans[span].rows.end)
@@ -293,7 +300,8 @@ impl Engine {
                 {
                     failed.push((stream.id, error));
                 }
-            });
+            },
+        );
         let mut accepted = Vec::new();
         for ((span, drafts), taken) in spans.iter().zip(drafts).zip(taken) {
             let id = self.active[span.line].id;
@@ -322,7 +330,7 @@ impl Engine {
             .all(|span| span.rows.len() == 1 && !self.active[span.line].is_in_prompt());
         let accepted = self.take_logits(&running, events)?;
         let Running { pass, spans, drafts, taps, started, leaves_waypoints, .. } = running;
-        let mut sequences = pass.finish(&self.runner.model, &self.runner.cpu, &accepted);
+        let mut sequences = pass.finish(&self.runner.model, &self.runner.processor, &accepted);
         let (rows, drafted) = (
             spans.iter().map(|span| span.rows.len()).sum::<usize>(),
             drafts.iter().map(Vec::len).sum::<usize>(),

@@ -8,6 +8,8 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::admission::{BULK_PASS, MOST_STREAMS};
+use super::card_plan::CardPlan;
+use super::device::{self, DeviceChoice};
 use super::drafting::{self, Drafting};
 use super::memory::{Load, MemoryPlan, PlanSummary, largest};
 use super::runner::Runner;
@@ -21,7 +23,7 @@ use crate::install::download::OnDemand;
 use crate::install::{Derived, Drives, Install, Locations};
 use crate::io::reader::ReaderKind;
 use crate::io::system;
-use crate::kernels::{Cpu, Kernels, Precision};
+use crate::kernels::{Cpu, Kernels, Precision, Processor};
 use crate::model::footprint;
 use crate::text::Vocabulary;
 
@@ -33,6 +35,8 @@ pub struct Options {
     pub threads: usize,
     pub reader: ReaderKind,
     pub memory_bytes: Option<u64>,
+    pub device: DeviceChoice,
+    pub card_bytes: Option<u64>,
     pub pass_rows: Option<usize>,
     pub keeping: Keeping,
     /// The cap on saved states on disk.
@@ -48,6 +52,9 @@ impl Default for Options {
             threads: std::thread::available_parallelism().map_or(1, usize::from),
             reader: ReaderKind::default(),
             memory_bytes: None,
+            // Tests and benchmarks name the card if they want it.
+            device: if cfg!(test) { DeviceChoice::Cpu } else { DeviceChoice::Auto },
+            card_bytes: None,
             pass_rows: None,
             keeping: Keeping::Off,
             states_bytes: 20_000_000_000,
@@ -63,12 +70,20 @@ impl Options {
     }
 
     /// What this machine could do with a short sequence.
-    pub fn forecast(&self, config: &Config, drives: usize) -> Result<PlanSummary> {
-        Ok(self.plan(config, drives, Load::LEAST)?.summary(Load::LEAST))
+    pub fn forecast(&self, config: &Config, drives: usize) -> Result<(PlanSummary, Processor)> {
+        let (processor, card) =
+            device::choose(self, config, Arc::new(Cpu::new(self.kernels, self.threads)?))?;
+        Ok((self.plan(config, drives, card, Load::LEAST)?.summary(Load::LEAST), processor))
     }
 
-    fn plan(&self, config: &Config, drives: usize, load: Load) -> Result<MemoryPlan> {
-        MemoryPlan::new(config, self.spine, self.threads, drives, self.memory_bytes, load)
+    fn plan(
+        &self,
+        config: &Config,
+        drives: usize,
+        card: Option<CardPlan>,
+        load: Load,
+    ) -> Result<MemoryPlan> {
+        MemoryPlan::new(config, self.spine, self.threads, drives, self.memory_bytes, card, load)
     }
 }
 
@@ -78,7 +93,8 @@ pub struct Opened {
     pub vocabulary: Arc<Vocabulary>,
     pub is_made_up: bool,
     pub is_demo: bool,
-    cpu: Arc<Cpu>,
+    pub processor: Processor,
+    card: Option<CardPlan>,
     pub options: Options,
 }
 
@@ -106,7 +122,16 @@ impl Opened {
                 "K3.1's indexer follows other engines; it is unchecked against Moonshot's own code"
             );
         }
-        Ok(Self { install, vocabulary: Arc::new(vocabulary), is_made_up, is_demo, cpu, options })
+        let (processor, card) = device::choose(&options, &checkpoint.config, cpu)?;
+        Ok(Self {
+            install,
+            vocabulary: Arc::new(vocabulary),
+            is_made_up,
+            is_demo,
+            processor,
+            card,
+            options,
+        })
     }
 
     pub fn config(&self) -> &Config {
@@ -131,7 +156,7 @@ impl Opened {
     pub fn plan_for(self, request: &Request) -> Result<Planned> {
         request.check(self.config(), self.config().max_position_embeddings)?;
         let (load, drives) = (request.load(), self.install.drives.list.len());
-        let mut plan = self.options.plan(self.config(), drives, load)?;
+        let mut plan = self.options.plan(self.config(), drives, self.card.clone(), load)?;
         let drafters = self.drafters(&mut plan, load, request.mode == Mode::Raw)?;
         let room = plan.context(load.other_bytes) + 1 - load.positions;
         if request.max_new.is_some_and(|max_new| max_new > room) {
@@ -156,6 +181,7 @@ impl Opened {
         let mut plan = self.options.plan(
             self.config(),
             self.install.drives.list.len(),
+            self.card.clone(),
             Load::LEAST.with(other_bytes),
         )?;
         plan.set_aside(other_bytes);
@@ -194,6 +220,10 @@ impl Planned {
         (count, rows.max(1), self.plan.summary(load(count)))
     }
 
+    pub fn processor(&self) -> &Processor {
+        &self.opened.processor
+    }
+
     pub fn drafters(&self) -> &[Found] {
         &self.drafters
     }
@@ -206,7 +236,7 @@ impl Planned {
     /// memory, which would otherwise be taken from the system bit by bit while reading.
     pub fn load(self, loading: impl Fn(f64), reserving: impl Fn(f64) + Sync) -> Result<Engine> {
         let Self {
-            opened: Opened { install, vocabulary, cpu, options, .. },
+            opened: Opened { install, vocabulary, processor, options, .. },
             mut plan,
             drafters,
             load,
@@ -222,21 +252,23 @@ impl Planned {
         } else {
             &options.drafts
         };
-        let team = Team::load(wishes, drafters, &cpu, &vocabulary);
+        let team = Team::load(wishes, drafters, processor.cpu(), &vocabulary);
         plan.drafters = team.footprint();
         let rows = plan.widest_pass(load).min(most_rows).min(load.positions);
         let (residency, kept) = (plan.residency.clone(), plan.split(load, rows).kept);
         let mut experts = Experts::new(Arc::clone(&install.drives), options.reader)?;
+        experts.card = processor.card().cloned();
         let on_demand = install
             .streams_from
             .clone()
             .map(|source| OnDemand::new(install.checkpoint.directory(), source));
         experts.on_demand = on_demand.transpose()?;
-        let (trunk, model) = Trunk::load(&install, &cpu, options.spine, residency, kept, loading)?;
+        let (trunk, model) =
+            Trunk::load(&install, &processor, options.spine, residency, kept, loading)?;
         let states = States::new(
             &install.derived,
             config,
-            &cpu,
+            &processor,
             options.spine,
             options.keeping,
             options.states_bytes,
@@ -248,7 +280,7 @@ impl Planned {
         let mut runner = Runner {
             checkpoint,
             derived,
-            cpu,
+            processor,
             model,
             trunk,
             experts,
@@ -257,7 +289,7 @@ impl Planned {
             usage_saved: Instant::now(),
         };
         runner.make_room(load, rows)?;
-        runner.cpu.install(|| runner.experts.reserve(reads, &reserving))?;
+        Arc::clone(runner.processor.cpu()).install(|| runner.experts.reserve(reads, &reserving))?;
         Ok(Engine {
             loaded_trunk_bytes: runner.trunk.bytes_read(),
             runner,

@@ -10,7 +10,7 @@ use super::trunk::Trunk;
 use crate::checkpoint::{Checkpoint, Config};
 use crate::experts::Experts;
 use crate::install::{Derived, usage};
-use crate::kernels::Cpu;
+use crate::kernels::Processor;
 use crate::model::{Extension, Model, Pass};
 
 const USAGE_INTERVAL: Duration = Duration::from_secs(300);
@@ -18,8 +18,8 @@ const USAGE_INTERVAL: Duration = Duration::from_secs(300);
 pub struct Runner {
     pub checkpoint: Arc<Checkpoint>,
     pub derived: Derived,
-    pub cpu: Arc<Cpu>,
-    pub model: Model<Cpu>,
+    pub processor: Processor,
+    pub model: Model<Processor>,
     pub trunk: Trunk,
     pub experts: Experts,
     pub plan: MemoryPlan,
@@ -36,32 +36,34 @@ impl Runner {
     /// The trunk comes last, since only it grows at once.
     pub fn make_room(&mut self, load: Load, rows: usize) -> Result<()> {
         let (_, rows_before) = std::mem::replace(&mut self.room_for, (load, rows));
-        let (Split { kept, room }, config) = (self.plan.split(load, rows), self.config());
+        let (Split { kept, room, card_slots }, config) =
+            (self.plan.split(load, rows), self.config());
         let token_bytes = config.expert_layers().len()
             * config.num_experts_per_token
             * Experts::slot_bytes(config);
         self.experts.set_drives_busy(self.plan.residency.streamed_bytes(kept) > token_bytes / 4);
         if rows != rows_before {
-            self.cpu.prepare(rows);
+            self.processor.prepare(rows);
         }
         self.experts.resize(room);
+        self.experts.resize_on_card(card_slots);
         self.trunk.resize(kept)
     }
 
-    pub fn start_pass(&self, extensions: Vec<Extension<Cpu>>) -> Result<Pass<Cpu>> {
+    pub fn start_pass(&self, extensions: Vec<Extension<Processor>>) -> Result<Pass<Processor>> {
         Pass::new(
             &self.model,
-            &self.cpu,
+            &self.processor,
             extensions,
             self.trunk.embedder(self.config().hidden_size),
         )
     }
 
     /// One layer. After an error the pass is as it was, and may be advanced again.
-    pub fn advance(&mut self, pass: &mut Pass<Cpu>) -> Result<()> {
+    pub fn advance(&mut self, pass: &mut Pass<Processor>) -> Result<()> {
         self.upkeep()?;
         self.trunk.bring(pass.layers_done())?;
-        pass.advance(&self.model, &self.cpu, &self.trunk.spine, &mut self.experts)
+        pass.advance(&self.model, &self.processor, &self.trunk.spine, &mut self.experts)
     }
 
     /// What should happen every so often, at work or idle.

@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 
 use super::Engine;
 use super::logits::log_softmax;
-use super::memory::{Load, WIDEST_PASS, largest};
-use crate::kernels::Cpu;
+use super::memory::{Load, largest};
+use crate::kernels::Processor;
 use crate::model::{Extension, Sequence, Start, footprint};
 
 /// Where reading binds even at the usual width, passes grow up to this.
@@ -70,7 +70,7 @@ pub struct Scorer<'a> {
     prefix: &'a [u32],
     labels: &'a Labels,
     /// As much of the prefix as has been processed.
-    base: Sequence<Cpu>,
+    base: Sequence<Processor>,
     width: usize,
     /// Rows a second at the width before; infinite once it has stopped growing.
     rate: f64,
@@ -79,7 +79,7 @@ pub struct Scorer<'a> {
 impl<'a> Scorer<'a> {
     pub fn new(engine: &'a mut Engine, prefix: &'a [u32], labels: &'a Labels) -> Self {
         let width = if engine.most_rows == usize::MAX {
-            WIDEST_PASS
+            engine.runner.plan.usual_width()
         } else {
             engine.most_rows.min(WIDEST_SCORING)
         };
@@ -186,7 +186,7 @@ impl<'a> Scorer<'a> {
     /// Advances `base` by `ids`, and scores `texts` from there.
     fn pass(
         &mut self,
-        base: Sequence<Cpu>,
+        base: Sequence<Processor>,
         ids: &[u32],
         texts: &[&[u32]],
         longest: usize,
@@ -230,7 +230,7 @@ impl<'a> Scorer<'a> {
             runner.advance(&mut pass)?;
         }
         let (mut scores, mut row) = (vec![vec![0.0; *count]; texts.len()], 0);
-        pass.read_logits(&runner.model, &runner.cpu, |_, _, logits| {
+        pass.read_logits(&runner.model, &runner.processor, |_, _, logits| {
             let (scores, logprob) = (&mut scores[row / readings.len()], log_softmax(logits));
             readings[row % readings.len()]
                 .iter()
@@ -239,9 +239,9 @@ impl<'a> Scorer<'a> {
         })?;
         self.engine.totals.passes += 1;
         self.engine.totals.rows += rows;
-        Ok(Some((pass.finish(&runner.model, &runner.cpu, &[]).swap_remove(0), scores)))
+        Ok(Some((pass.finish(&runner.model, &runner.processor, &[]).swap_remove(0), scores)))
     }
 }
 
 /// The advanced base, and each text's scores.
-type Scored = (Sequence<Cpu>, Vec<Vec<f32>>);
+type Scored = (Sequence<Processor>, Vec<Vec<f32>>);

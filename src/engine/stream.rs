@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use super::logits::Score;
 use super::request::{End, Event, Finish, Mode, Output, Request, Token};
 use crate::draft::Proposals;
-use crate::kernels::Cpu;
+use crate::kernels::Processor;
 use crate::model::Sequence;
 use crate::text::{Decoder, Delta, Guide, ReplyParser, Stops, Vocabulary};
 
@@ -26,7 +26,7 @@ pub struct Stream {
     /// The prompt, then the reply. All but those that the sequence has are still to be processed.
     pub ids: Vec<u32>,
     /// Absent until it first runs, while it is in a pass, and while it is put aside.
-    pub sequence: Option<Sequence<Cpu>>,
+    pub sequence: Option<Sequence<Processor>>,
     /// Where it first started from.
     pub cached: Option<usize>,
     /// The position of a state saved only in case the process dies within a long prompt.

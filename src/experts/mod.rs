@@ -1,4 +1,4 @@
-//! The routed experts: a cache for each layer, in front of the drives.
+//! The routed experts: a cache for each layer, on the card and on the host, in front of the drives.
 
 mod buffers;
 mod delivery;
@@ -19,6 +19,7 @@ use crate::checkpoint::{Config, ExpertId, Pieces};
 use crate::install::Drives;
 use crate::install::download::OnDemand;
 use crate::io::reader::{self, Reader, ReaderKind};
+use crate::kernels::{Card, CardExpert};
 use buffers::{Buffer, Buffers};
 pub use delivery::Delivery;
 use fetcher::Fetcher;
@@ -36,6 +37,8 @@ pub struct Counts {
     pub bytes: u64,
     /// Experts found in the cache.
     pub hits: u64,
+    /// Experts copied to the card.
+    pub sent: u64,
 }
 
 /// How many experts may be in memory.
@@ -61,10 +64,21 @@ impl Room {
 /// One layer's part of the cache.
 struct Shelf {
     experts: Vec<Option<Buffer>>,
+    /// None of these stays among the others.
+    on_card: Vec<Option<CardExpert>>,
     worth: Worth,
 }
 
 impl Shelf {
+    fn has(&self, expert: usize) -> bool {
+        self.experts[expert].is_some() || self.on_card[expert].is_some()
+    }
+
+    fn evict_from_card(&mut self, goes: impl Fn(usize) -> bool) {
+        let held = self.on_card.iter_mut().enumerate();
+        held.for_each(|(expert, held)| drop(held.take_if(|_| goes(expert))));
+    }
+
     fn evict(&mut self, buffers: &mut Buffers, goes: impl Fn(usize) -> bool) {
         let experts = self.experts.iter_mut().enumerate();
         let evicted = experts.filter_map(|(expert, buffer)| buffer.take_if(|_| goes(expert)));
@@ -80,6 +94,9 @@ pub struct Experts {
     reader_name: &'static str,
     shelves: Vec<Shelf>,
     room: Room,
+    /// Where experts are sent to be used.
+    pub card: Option<Arc<Card>>,
+    card_slots: usize,
     lookahead: Lookahead,
     counts: Counts,
     /// By expert index: how often each was chosen since [`Experts::take_choices`].
@@ -99,6 +116,7 @@ impl Experts {
         let config = &drives.config;
         let shelf = |_| Shelf {
             experts: (0..config.num_experts).map(|_| None).collect(),
+            on_card: (0..config.num_experts).map(|_| None).collect(),
             worth: Worth::new(config.num_experts),
         };
         let room = Room { slots: 0, ring: Self::least_ring(config) };
@@ -108,6 +126,8 @@ impl Experts {
             on_demand: None,
             shelves: (0..config.num_hidden_layers).map(shelf).collect(),
             room,
+            card: None,
+            card_slots: 0,
             lookahead: Lookahead::new(config.num_hidden_layers),
             counts: Counts::default(),
             choices: vec![0; config.expert_count()],
@@ -132,8 +152,9 @@ impl Experts {
         let buffers = Buffers::new(&Pieces::new(config));
         // A single drive is never asked twice, so only cancelled guesses can straggle.
         let stragglers = if drives > 1 { drives * fetcher::MOST_READS } else { 8 };
-        let tables =
-            config.num_hidden_layers * config.num_experts * (size_of::<Option<Buffer>>() + 32);
+        let tables = config.num_hidden_layers
+            * config.num_experts
+            * (size_of::<(Option<Buffer>, Option<CardExpert>)>() + 32);
         Self::least_ring(config) * buffers.bytes_each() + buffers.spare_bytes(stragglers) + tables
     }
 
@@ -153,6 +174,16 @@ impl Experts {
 
     pub fn drive_reports(&self) -> Vec<DriveReport> {
         self.fetcher.with(|scheduler| scheduler.reports().cloned().collect())
+    }
+
+    /// How many are on the host, on the card, and on both.
+    #[cfg(test)]
+    pub fn held(&self) -> [usize; 3] {
+        let all = || self.shelves.iter().flat_map(|shelf| shelf.experts.iter().zip(&shelf.on_card));
+        let count = |holds: fn(bool, bool) -> bool| {
+            all().filter(|(host, card)| holds(host.is_some(), card.is_some())).count()
+        };
+        [count(|host, _| host), count(|_, card| card), count(|host, card| host && card)]
     }
 
     pub fn take_choices(&mut self) -> Vec<u32> {
@@ -180,6 +211,15 @@ impl Experts {
         }
     }
 
+    pub fn resize_on_card(&mut self, slots: usize) {
+        let before = std::mem::replace(&mut self.card_slots, slots);
+        for layer in self.drives.config.expert_layers().filter(|_| slots < before) {
+            let (slots, shelf) = (self.card_slots_of(layer), &mut self.shelves[layer]);
+            let kept = shelf.worth.keep(slots, |expert| shelf.on_card[expert].is_some());
+            shelf.evict_from_card(|expert| !kept[expert]);
+        }
+    }
+
     /// Makes up to `count` more buffers now, on all threads. Clearing fresh pages would otherwise
     /// fall to the threads that submit reads, and hold up a fast drive.
     pub fn reserve(&mut self, count: usize, progress: &(impl Fn(f64) + Sync)) -> Result<()> {
@@ -189,9 +229,13 @@ impl Experts {
             let mut made = std::iter::from_fn(|| scheduler.buffers.make()).take(count);
             outcome = made.try_for_each(|buffer| buffer.map(|buffer| buffers.push(buffer)));
         });
+        let card = &self.card;
         let (done, total) = (AtomicUsize::new(0), buffers.len());
         buffers.par_iter_mut().for_each(|buffer| {
-            buffer.touch();
+            for pages in buffer.pages_mut() {
+                pages.touch();
+                card.iter().for_each(|card| card.pin(pages));
+            }
             progress((done.fetch_add(1, Ordering::Relaxed) + 1) as f64 / total as f64);
         });
         self.fetcher.with(|scheduler| {
@@ -202,10 +246,10 @@ impl Experts {
 
     /// Starts reading the experts that a pass needs in `layer`.
     pub fn deliver(&mut self, layer: usize, demand: &Demand) -> Result<Delivery<'_>> {
-        let (first, shelf) = (self.index(layer, 0), &self.shelves[layer].experts);
+        let (first, shelf) = (self.index(layer, 0), &self.shelves[layer]);
         if let Some(on_demand) = &mut self.on_demand {
-            let uncached =
-                (0..shelf.len()).filter(|&number| demand.wants(number) && shelf[number].is_none());
+            let uncached = (0..shelf.experts.len())
+                .filter(|&number| demand.wants(number) && !shelf.has(number));
             on_demand
                 .provide(&self.drives, &Vec::from_iter(uncached.map(|number| first + number)))?;
         }
@@ -224,6 +268,12 @@ impl Experts {
     fn slots_of(&self, layer: usize) -> usize {
         let layers = self.drives.config.expert_layers();
         worth::share(self.room.slots, layer - layers.start, layers.len())
+    }
+
+    /// Counted from the last layer, so that the two shares add up evenly.
+    fn card_slots_of(&self, layer: usize) -> usize {
+        let layers = self.drives.config.expert_layers();
+        worth::share(self.card_slots, layers.end - 1 - layer, layers.len())
     }
 
     fn evict(&mut self, layer: usize, goes: impl Fn(usize) -> bool) {
@@ -248,6 +298,7 @@ impl std::ops::Sub for Counts {
             reads: self.reads - earlier.reads,
             bytes: self.bytes - earlier.bytes,
             hits: self.hits - earlier.hits,
+            sent: self.sent - earlier.sent,
         }
     }
 }

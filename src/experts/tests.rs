@@ -32,6 +32,7 @@ fn fetch(
     let mut delivered = Vec::new();
     while let Some(batch) = delivery.next_batch()? {
         for (number, expert) in batch {
+            let crate::kernels::Held::Host(expert) = expert else { panic!("there is no card") };
             let file =
                 fs::read(drives.list[0].directory.file_path(ExpertId { layer, number })).unwrap();
             for (matrix, stored) in
@@ -75,7 +76,7 @@ fn a_right_guess_is_read_before_it_is_needed_and_only_once() {
         std::thread::yield_now();
     }
     assert_eq!(fetch(&mut store, 2, &[4], &[]).unwrap(), [4]);
-    assert_eq!(store.counts(), Counts { reads: 2, bytes: 2 * expert_bytes, hits: 0 });
+    assert_eq!(store.counts(), Counts { reads: 2, bytes: 2 * expert_bytes, hits: 0, sent: 0 });
 }
 
 #[test]

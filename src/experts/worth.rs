@@ -62,10 +62,43 @@ impl Worth {
         };
         let mut ranked: Vec<usize> =
             (0..self.0.len()).filter(|&expert| candidate(expert)).collect();
-        ranked.sort_by(|a, b| score(b).total_cmp(&score(a)));
+        if slots < ranked.len() {
+            ranked
+                .select_nth_unstable_by(slots, |a, b| score(b).total_cmp(&score(a)).then(a.cmp(b)));
+        }
         let mut kept = vec![false; self.0.len()];
         ranked.into_iter().take(slots).for_each(|expert| kept[expert] = true);
         kept
+    }
+
+    /// Marks those that stay on the host and those on the card, of so many slots each. Together they are
+    /// the worthiest. None is copied back: the card takes a wanted one when one of its own has dropped out.
+    pub fn place(
+        &self,
+        [host_slots, card_slots]: [usize; 2],
+        demand: &Demand,
+        is_on_host: impl Fn(usize) -> bool,
+        is_on_card: impl Fn(usize) -> bool,
+    ) -> [Vec<bool>; 2] {
+        let mut on_card = vec![false; self.0.len()];
+        if card_slots > 0 {
+            let is_at_hand =
+                |expert| demand.wants(expert) || is_on_host(expert) || is_on_card(expert);
+            let worthy = self.keep(host_slots + card_slots, is_at_hand);
+            on_card = self.keep(card_slots, |expert| worthy[expert] && is_on_card(expert));
+            let vacant = card_slots - on_card.iter().filter(|&&stays| stays).count();
+            let rising = self.keep(vacant, |expert| {
+                worthy[expert] && demand.wants(expert) && !is_on_card(expert)
+            });
+            on_card.iter_mut().zip(rising).for_each(|(stays, rises)| *stays |= rises);
+        }
+        let is_left = |expert: usize| !on_card[expert] && !is_on_card(expert);
+        [
+            self.keep(host_slots, |expert| {
+                is_left(expert) && (demand.wants(expert) || is_on_host(expert))
+            }),
+            on_card,
+        ]
     }
 }
 
@@ -107,6 +140,25 @@ mod tests {
         let rows = Vec::from_iter((0..960).map(|row| [4 + row % 96]));
         pass(&mut worth, &Vec::from_iter(rows.iter().map(|row| &row[..])));
         assert_eq!(kept(&worth, 4), [1, 2, 3, 99]);
+    }
+
+    #[test]
+    fn the_card_and_the_host_together_hold_what_one_cache_would_and_nothing_twice() {
+        let (mut worth, mut random) = (Worth::new(100), crate::kernels::testing::Random::new(1));
+        let (mut one, mut two) = (vec![false; 100], [vec![false; 100], vec![false; 100]]);
+        for _ in 0..300 {
+            let mut demand = Demand::new(100);
+            demand.add_row(
+                (0..4).map(|quarter| 25 * quarter + random.below(25).min(random.below(25))),
+                true,
+            );
+            worth.record(&demand);
+            one = worth.keep(12, |expert| one[expert] || demand.wants(expert));
+            two = worth.place([9, 3], &demand, |expert| two[0][expert], |expert| two[1][expert]);
+            assert!((0..100).all(|expert| u8::from(one[expert])
+                == u8::from(two[0][expert]) + u8::from(two[1][expert])));
+            assert_eq!(two[1].iter().filter(|&&is_there| is_there).count(), 3);
+        }
     }
 
     #[test]

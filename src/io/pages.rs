@@ -1,5 +1,6 @@
 //! Page-aligned memory that goes back to the system when dropped.
 
+use std::any::Any;
 use std::ops::{Deref, DerefMut};
 use std::{io, mem, ptr, slice};
 
@@ -13,6 +14,8 @@ pub struct Pages {
     /// This value alone owns the mapping from here to the end of the last page of `bytes`.
     start: *mut u8,
     bytes: usize,
+    /// Dropped before the mapping.
+    pin: Option<Box<dyn Any + Send + Sync>>,
 }
 
 // SAFETY: it owns its memory as a `Box<[u8]>` does.
@@ -39,7 +42,7 @@ impl Pages {
              lower --memory.",
             io::Error::last_os_error()
         );
-        Ok(Self { start: start.cast(), bytes })
+        Ok(Self { start: start.cast(), bytes, pin: None })
     }
 
     /// Memory for weights, which are swept once per token. A refusal of either hint costs speed only.
@@ -76,7 +79,7 @@ impl Pages {
         let part = |&bytes: &usize| {
             let start = next;
             next = start.wrapping_add(Self::rounded(bytes));
-            Self { start, bytes }
+            Self { start, bytes, pin: None }
         };
         Ok(sizes.iter().map(part).collect())
     }
@@ -84,6 +87,19 @@ impl Pages {
     /// Makes the system supply every page now instead of at its first use.
     pub fn touch(&mut self) {
         self.iter_mut().step_by(super::ALIGNMENT).for_each(|byte| *byte = 0);
+    }
+
+    /// The first time, lets `pin` tell a device of these pages. What it returns lasts as long as they do.
+    pub fn pin<T: Any + Send + Sync>(
+        &mut self,
+        pin: impl FnOnce(*mut u8, usize) -> Result<T>,
+    ) -> Result<()> {
+        if self.pin.is_none() {
+            // A refusal is remembered too.
+            self.pin = Some(Box::new(()));
+            self.pin = Some(Box::new(pin(self.start, Self::rounded(self.bytes))?));
+        }
+        Ok(())
     }
 
     pub fn view<T: Pod>(&self) -> &[T] {
@@ -115,6 +131,7 @@ impl DerefMut for Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
+        self.pin = None;
         // SAFETY: these pages are ours alone, and nothing borrows them any longer.
         unsafe { libc::munmap(self.start.cast(), Self::rounded(self.bytes)) };
     }

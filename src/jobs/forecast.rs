@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::bench::forecast::Rig;
-use crate::engine::{Options, PlanSummary, Planned};
+use crate::engine::{PlanSummary, Planned};
 
 #[derive(Default)]
 pub struct Workload {
@@ -26,9 +26,9 @@ pub struct Forecast {
 }
 
 impl Forecast {
-    pub fn new(work: &Workload, planned: &Planned, options: &Options) -> Result<Self> {
+    pub fn new(work: &Workload, planned: &Planned) -> Result<Self> {
         let (rig, (at_once, width, plan)) = (
-            Rig::measure(planned.drives(), options)?,
+            Rig::measure(planned.drives(), planned.processor())?,
             planned.for_job(work.sequences, work.positions),
         );
         let (sweeps, steps) = (

@@ -4,7 +4,12 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Matrix, Mxfp4Runs, Precision};
+use super::{CardExpert, Matrix, Mxfp4Runs, Precision};
+
+/// Attention sums so many positions apart. Part of the definition.
+pub const SPAN: usize = 128;
+/// The most rows whose logits are made at once.
+pub const LOGIT_ROWS: usize = 128;
 
 /// Something that holds weights, activations and state, and computes on many rows at once.
 ///
@@ -36,6 +41,14 @@ pub trait Device: Sync {
     fn slice(&self, x: &Self::Rows, piece: usize, columns: Range<usize>) -> Self::Rows;
 
     fn linear(&self, weights: &Self::Matrix, x: &Self::Rows) -> Self::Rows;
+    /// Several of one precision, which a back end may do together.
+    fn linear_each<const N: usize>(
+        &self,
+        weights: [&Self::Matrix; N],
+        x: &Self::Rows,
+    ) -> [Self::Rows; N] {
+        weights.map(|weights| self.linear(weights, x))
+    }
     /// Each of `heads` equal parts of a row times its own share of the weight rows.
     fn linear_by_head(&self, weights: &Self::Matrix, x: &Self::Rows, heads: usize) -> Self::Rows;
 
@@ -60,8 +73,8 @@ pub trait Device: Sync {
     /// the same rows of `out`.
     fn delta_rule(
         &self,
-        weights: &DeltaWeights<Self::Vector>,
-        inputs: &DeltaInputs<Self::Rows>,
+        weights: &DeltaWeights<&Self::Vector>,
+        inputs: &DeltaInputs<&Self::Rows>,
         rows: Range<usize>,
         state: &mut Self::DeltaState,
         out: &mut Self::Rows,
@@ -69,15 +82,17 @@ pub trait Device: Sync {
 
     /// Appends an entry for each of `rows`: that row of all `parts`, end to end.
     fn remember(&self, history: &mut Self::History, parts: &[&Self::Rows], rows: Range<usize>);
+    /// The entries at `positions`, a row each.
+    fn recall(&self, history: &Self::History, positions: Range<usize>) -> Self::Rows;
     /// Drops all entries but the first `positions`.
     fn forget(&self, history: &mut Self::History, positions: usize);
     /// Multi-head attention over latents: for each head, `Σ softmax(query · entry) · latent`.
     fn attend(&self, queries: &Queries<Self::Rows>, pasts: &[Past<Self::History>]) -> Self::Rows;
 
-    fn export_delta(&self, state: &Self::DeltaState) -> Vec<f32>;
+    fn export_delta(&self, state: &Self::DeltaState) -> Result<Vec<f32>>;
     fn import_delta(&self, values: Vec<f32>) -> Self::DeltaState;
     /// The entries at `positions`, end to end.
-    fn export_history(&self, history: &Self::History, positions: Range<usize>) -> Vec<f32>;
+    fn export_history(&self, history: &Self::History, positions: Range<usize>) -> Result<Vec<f32>>;
     /// Appends entries of `width` values.
     fn import_history(&self, history: &mut Self::History, values: &[f32], width: usize);
     /// How many entries the histories hold, counting shared ones once.
@@ -97,8 +112,8 @@ pub trait Device: Sync {
     fn apply_experts(
         &self,
         experts: &[ExpertWork],
-        inputs: &[Self::Rows],
-        outputs: &mut [Self::Rows],
+        inputs: &[&Self::Rows],
+        outputs: &mut [&mut Self::Rows],
     );
     /// Weights and adds each row's expert outputs, in order of rank.
     fn combine(&self, outputs: &Self::Rows, choices: &[Vec<Choice>]) -> Self::Rows;
@@ -135,11 +150,41 @@ pub struct DeltaWeights<Vector> {
     pub gate_lower_bound: f32,
 }
 
+impl<Vector> DeltaWeights<Vector> {
+    pub fn map<'a, T>(&'a self, change: impl Fn(&'a Vector) -> T) -> DeltaWeights<T> {
+        DeltaWeights {
+            shape: self.shape,
+            convolutions: self.convolutions.each_ref().map(&change),
+            a_log: change(&self.a_log),
+            dt_bias: change(&self.dt_bias),
+            gate_lower_bound: self.gate_lower_bound,
+        }
+    }
+
+    pub fn borrowed(&self) -> DeltaWeights<&Vector> {
+        self.map(|vector| vector)
+    }
+}
+
 /// The projections of a KDA layer's input.
 pub struct DeltaInputs<Rows> {
     pub qkv: [Rows; 3],
     pub f: Rows,
     pub beta: Rows,
+}
+
+impl<Rows> DeltaInputs<Rows> {
+    pub fn map<'a, T>(&'a self, change: impl Fn(&'a Rows) -> T) -> DeltaInputs<T> {
+        DeltaInputs {
+            qkv: self.qkv.each_ref().map(&change),
+            f: change(&self.f),
+            beta: change(&self.beta),
+        }
+    }
+
+    pub fn borrowed(&self) -> DeltaInputs<&Rows> {
+        self.map(|rows| rows)
+    }
 }
 
 pub struct Queries<'a, Rows> {
@@ -149,7 +194,7 @@ pub struct Queries<'a, Rows> {
     /// ...and the part that meets the rest of the entry.
     pub shared: &'a Rows,
     pub scale: f32,
-    pub index: Option<IndexQueries<Rows>>,
+    pub index: Option<IndexQueries<&'a Rows>>,
 }
 
 /// Limits a row to the `top_k` positions with the highest `Σ weight[h] · relu(query[h] · key)`.
@@ -185,6 +230,11 @@ pub struct Expert<'a> {
     pub down: Mxfp4Runs<'a>,
 }
 
+pub enum Held<'a> {
+    Host(Expert<'a>),
+    Card(&'a CardExpert),
+}
+
 /// A row that chose an expert, and which of its choices that was.
 #[derive(Clone, Copy, Debug)]
 pub struct Assignment {
@@ -194,11 +244,28 @@ pub struct Assignment {
 }
 
 pub struct ExpertWork<'a> {
-    pub expert: Expert<'a>,
+    pub expert: Held<'a>,
     pub rows: &'a [Assignment],
     /// That of the activations; the weights are exact either way.
     pub precision: Precision,
     pub situ: Situ,
+}
+
+/// The widths that a pass works with, from which a back end can bound its scratch memory.
+#[derive(Clone)]
+pub struct Widths {
+    /// Tiles that live through a layer or longer, added up.
+    pub lasting: usize,
+    /// Tiles that live inside one step of a layer, added up.
+    pub passing: usize,
+    /// A row of logits.
+    pub logits: usize,
+    /// The inputs of 8-bit products, added up.
+    pub quantized: usize,
+    /// An expert's input and its inner width.
+    pub expert: [usize; 2],
+    /// The heads and the entry width of attention, and then of the indexer if there is one.
+    pub attention: Vec<[usize; 2]>,
 }
 
 /// The error for values that have turned into NaN or infinity, with the name of what did.

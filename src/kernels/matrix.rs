@@ -99,6 +99,10 @@ impl Matrix {
         &mut self.pages
     }
 
+    pub(super) fn pages_mut(&mut self) -> &mut Pages {
+        &mut self.pages
+    }
+
     pub(super) fn int8_panel(&self, index: usize) -> &[Int8Block] {
         bytemuck::cast_slice(self.panel(index))
     }

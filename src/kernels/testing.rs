@@ -5,34 +5,10 @@ use std::path::{Path, PathBuf};
 use half::bf16;
 use proptest::test_runner::{Config as ProptestConfig, RngSeed};
 
-use super::{Kernels, Matrix, Precision};
-
-/// xorshift64*
-pub struct Random(u64);
+pub use super::random::Random;
+use super::{Cpu, Kernels, Matrix, Precision, Processor};
 
 impl Random {
-    pub fn new(seed: u64) -> Self {
-        Self(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1)
-    }
-
-    pub fn below(&mut self, bound: usize) -> usize {
-        self.0 ^= self.0 >> 12;
-        self.0 ^= self.0 << 25;
-        self.0 ^= self.0 >> 27;
-        (self.0.wrapping_mul(0x2545_f491_4f6c_dd1d) >> 32) as usize % bound
-    }
-
-    pub fn bytes(&mut self, count: usize, range: std::ops::RangeInclusive<u8>) -> Vec<u8> {
-        (0..count).map(|_| range.start() + self.below(range.len()) as u8).collect()
-    }
-
-    /// About normal, with a deviation of one.
-    pub fn floats(&mut self, count: usize) -> Vec<f32> {
-        let mut normal =
-            || (0..12).map(|_| self.below(1 << 20)).sum::<usize>() as f32 / (1 << 20) as f32 - 6.0;
-        (0..count).map(|_| normal()).collect()
-    }
-
     /// As `floats`, rounded to what BF16 holds.
     pub fn weights(&mut self, count: usize) -> Vec<f32> {
         self.floats(count).into_iter().map(|value| bf16::from_f32(value).to_f32()).collect()
@@ -45,6 +21,10 @@ pub fn packed(kernels: Kernels, precision: Precision, weights: &[f32], columns: 
     let mut matrix = Matrix::zeros(precision, weights.len() / columns, columns).unwrap();
     assert!(matrix.fill(kernels, &released));
     matrix
+}
+
+pub fn cpu() -> Processor {
+    Processor::Cpu(Cpu::new(Kernels::fastest(), 2).unwrap().into())
 }
 
 pub fn bits(values: &[f32]) -> Vec<u32> {

@@ -28,9 +28,12 @@ impl Mlp {
     }
 
     pub fn forward<D: Device>(&self, d: &D, w: &Spine<D>, x: &D::Rows) -> D::Rows {
-        let inner =
-            d.situ(d.linear(&w[self.gate_proj], x), &d.linear(&w[self.up_proj], x), self.situ);
-        d.linear(&w[self.down_proj], &inner)
+        let [gate, up] = d.linear_each([&w[self.gate_proj], &w[self.up_proj]], x);
+        self.finish(d, w, gate, &up)
+    }
+
+    fn finish<D: Device>(&self, d: &D, w: &Spine<D>, gate: D::Rows, up: &D::Rows) -> D::Rows {
+        d.linear(&w[self.down_proj], &d.situ(gate, up, self.situ))
     }
 }
 
@@ -95,8 +98,13 @@ impl<D: Device> Moe<D> {
         Tiles { count, input, last_rows, guess }: Tiles<D>,
         experts: &mut Experts,
     ) -> Result<impl Iterator<Item = D::Rows> + use<'a, D>> {
-        let choices =
-            (0..count).map(|tile| self.route(d, &input(tile))).collect::<Result<Vec<_>>>()?;
+        // A pass of several tiles makes their inputs twice rather than hold them.
+        let only = (count == 1).then(|| input(0));
+        let route =
+            |tile| only.as_ref().map_or_else(|| self.route(d, &input(tile)), |x| self.route(d, x));
+        let choices = (0..count).map(route).collect::<Result<Vec<_>>>()?;
+        #[cfg(test)]
+        let (choices, guess) = super::script::follow(self.layer, choices, last_rows, guess);
         let mut demand = Demand::new(self.experts);
         for (row, choices) in choices.iter().flatten().enumerate() {
             demand.add_row(
@@ -110,15 +118,16 @@ impl<D: Device> Moe<D> {
         let assignments = self.assign(&choices);
 
         // All that needs no routed expert runs while the reads are in flight.
-        let (z, shared): (Vec<_>, Vec<_>) = (0..count)
-            .map(input)
-            .map(|x| {
-                (
-                    d.linear(&w[self.routed_expert_down_proj], &x),
-                    self.shared_experts.forward(d, w, &x),
-                )
-            })
-            .unzip();
+        let Mlp { gate_proj, up_proj, .. } = self.shared_experts;
+        let unrouted = |x: D::Rows| {
+            let [z, gate, up] = d.linear_each(
+                [self.routed_expert_down_proj, gate_proj, up_proj].map(|slot| &w[slot]),
+                &x,
+            );
+            (z, self.shared_experts.finish(d, w, gate, &up))
+        };
+        let (z, shared): (Vec<_>, Vec<_>) =
+            only.into_iter().chain((0..count).map(input)).take(count).map(unrouted).unzip();
         let mut outputs: Vec<_> = choices
             .iter()
             .map(|tile| d.zeros(tile.len(), self.routing.top_k * self.latent))
@@ -131,7 +140,11 @@ impl<D: Device> Moe<D> {
                 precision,
                 situ,
             });
-            d.apply_experts(&work.collect::<Vec<_>>(), &z, &mut outputs);
+            d.apply_experts(
+                &work.collect::<Vec<_>>(),
+                &Vec::from_iter(&z),
+                &mut Vec::from_iter(&mut outputs),
+            );
         }
 
         Ok(outputs.into_iter().zip(choices).zip(shared).map(move |((outputs, choices), shared)| {

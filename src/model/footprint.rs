@@ -1,9 +1,11 @@
 //! The memory that the model takes, worked out from its config before anything is loaded.
 
+use anyhow::Result;
+
 use super::kda;
 use crate::checkpoint::Config;
 use crate::checkpoint::tensors::{self, Role, Tensor};
-use crate::kernels::{Precision, Widths};
+use crate::kernels::{Card, Precision, Widths};
 
 /// The precision at which a tensor is held as a matrix, if it is one.
 pub fn matrix_precision(tensor: &Tensor, spine: Precision) -> Option<Precision> {
@@ -21,6 +23,18 @@ pub fn trunk_bytes(config: &Config, spine: Precision) -> usize {
         None => 0,
     };
     tensors::trunk(config).map(held).sum()
+}
+
+/// Refuses a shape that a card's kernels do not take.
+pub fn check_for_card(config: &Config) -> Result<()> {
+    let matrices = tensors::trunk(config).filter(|tensor| tensor.role == Role::Spine);
+    let widest =
+        matrices.map(|tensor| tensor.shape[1]).fold(config.moe_intermediate_size, usize::max);
+    Card::check_limits(config.linear_attn_config.head_dim, stream_parts(config), widest)
+}
+
+fn stream_parts(config: &Config) -> usize {
+    config.num_hidden_layers.div_ceil(config.attn_res_block_size) + 1
 }
 
 /// What loading holds for a while beyond the trunk: `kv_b_proj` in f32, read, split and packed.
@@ -72,7 +86,7 @@ pub fn widths(config: &Config) -> Widths {
     let index =
         config.dsa_config.as_ref().map(|indexer| [indexer.index_num_heads, indexer.index_head_dim]);
 
-    let stream = (config.num_hidden_layers.div_ceil(config.attn_res_block_size) + 1) * hidden;
+    let stream = stream_parts(config) * hidden;
     let in_kda = 5 * channels + kda.head_dim + kda.heads;
     let in_mla =
         3 * entry + 2 * config.q_lora_rank + 2 * heads * (query + config.kv_lora_rank) + 2 * values;
@@ -80,7 +94,8 @@ pub fn widths(config: &Config) -> Widths {
     let in_feed_forward = 2 * (dense + shared + latent) + config.num_experts;
     Widths {
         lasting: stream + hidden + (1 + config.num_experts_per_token) * latent,
-        passing: 3 * hidden + in_kda + in_mla + in_indexer + in_feed_forward + config.vocab_size,
+        passing: 3 * hidden + in_kda + in_mla + in_indexer + in_feed_forward,
+        logits: config.vocab_size,
         quantized: hidden
             + channels
             + kda.head_dim

@@ -62,22 +62,26 @@ impl<D: Device> Kda<D> {
         tentative: &mut Tentative<D>,
     ) -> D::Rows {
         let (shape, layer) = (self.rule.shape, runs.layer);
-        let inputs = DeltaInputs {
-            qkv: self.qkv_proj.map(|projection| d.linear(&w[projection], x)),
-            f: d.linear(&w[self.f_b_proj], &d.linear(&w[self.f_a_proj], x)),
-            beta: d.linear(&w[self.b_proj], x),
-        };
+        let [q_proj, k_proj, v_proj] = self.qkv_proj;
+        let [f_a, beta, q, k, v] = d.linear_each(
+            [self.f_a_proj, self.b_proj, q_proj, k_proj, v_proj].map(|slot| &w[slot]),
+            x,
+        );
+        let (rule, inputs) = (
+            self.rule.borrowed(),
+            DeltaInputs { qkv: [q, k, v], f: d.linear(&w[self.f_b_proj], &f_a), beta },
+        );
         let mut o = d.zeros(runs.rows(), shape.heads * shape.head_dim);
         runs.advance(|run, state| {
             let state = state.delta.get_or_insert_with(|| d.delta_state(shape));
             let firm = run.rows.start..run.rows.end - run.drafts;
             if !firm.is_empty() {
-                d.delta_rule(&self.rule, &inputs, firm.clone(), state, &mut o);
+                d.delta_rule(&rule, &inputs.borrowed(), firm.clone(), state, &mut o);
             }
             if run.drafts > 0 {
                 let drafts = firm.end..run.rows.end;
                 let copy = tentative.note(d, (run.sequence, layer), state, &inputs, drafts.clone());
-                d.delta_rule(&self.rule, &inputs, drafts, copy, &mut o);
+                d.delta_rule(&rule, &inputs.borrowed(), drafts, copy, &mut o);
             }
         });
         drop(inputs);

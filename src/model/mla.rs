@@ -75,7 +75,7 @@ impl<D: Device> Mla<D> {
 
     pub fn forward(&self, d: &D, w: &Spine<D>, x: &D::Rows, mut runs: Runs<D>) -> D::Rows {
         let (entry, query) = (self.latent + self.shared, self.key + self.shared);
-        let z = d.linear(&w[self.kv_a_proj_with_mqa], x);
+        let [z, u] = d.linear_each([&w[self.kv_a_proj_with_mqa], &w[self.q_a_proj]], x);
         let c =
             d.rms_norm(&d.slice(&z, entry, 0..self.latent), &self.kv_a_layernorm, LATENT_EPSILON);
         // The config calls this part "rope", but nothing is rotated.
@@ -88,8 +88,9 @@ impl<D: Device> Mla<D> {
             }
         });
 
-        let u = d.rms_norm(&d.linear(&w[self.q_a_proj], x), &self.q_a_layernorm, LATENT_EPSILON);
+        let u = d.rms_norm(&u, &self.q_a_layernorm, LATENT_EPSILON);
         let q = d.linear(&w[self.q_b_proj], &u);
+        let index = self.indexer.as_ref().map(|indexer| (indexer.top_k, indexer.queries(d, x, &u)));
         let queries = Queries {
             heads: self.heads,
             latent: &d.linear_by_head(
@@ -99,7 +100,11 @@ impl<D: Device> Mla<D> {
             ),
             shared: &d.slice(&q, query, self.key..query),
             scale: 1.0 / (query as f32).sqrt(),
-            index: self.indexer.as_ref().map(|indexer| indexer.queries(d, x, &u)),
+            index: index.as_ref().map(|(top_k, [queries, head_weights])| IndexQueries {
+                queries,
+                head_weights,
+                top_k: *top_k,
+            }),
         };
         let pasts = runs.positions().map(|(state, position)| Past {
             entries: &state.entries,
@@ -140,11 +145,8 @@ impl<D: Device> Indexer<D> {
         d.layer_norm(&d.linear(&self.wk, x), &self.k_norm_weight, &self.k_norm_bias, self.epsilon)
     }
 
-    fn queries(&self, d: &D, x: &D::Rows, u: &D::Rows) -> IndexQueries<D::Rows> {
-        IndexQueries {
-            queries: d.linear(&self.wq_b, u),
-            head_weights: d.linear(&self.weights_proj, x),
-            top_k: self.top_k,
-        }
+    /// With the weights of their heads.
+    fn queries(&self, d: &D, x: &D::Rows, u: &D::Rows) -> [D::Rows; 2] {
+        [d.linear(&self.wq_b, u), d.linear(&self.weights_proj, x)]
     }
 }

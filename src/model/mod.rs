@@ -9,6 +9,8 @@ mod kda;
 mod mla;
 mod pass;
 mod residual;
+#[cfg(test)]
+pub mod script;
 mod sequence;
 mod snapshot;
 mod source;

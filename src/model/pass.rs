@@ -8,7 +8,7 @@ use super::sequence::{Run, Runs, Sequence};
 use super::tentative::Tentative;
 use super::{Attention, FeedForward, Layer, Model, Spine};
 use crate::experts::Experts;
-use crate::kernels::{Device, non_finite};
+use crate::kernels::{Device, LOGIT_ROWS, non_finite};
 
 pub enum Start<D: Device> {
     From(Sequence<D>),
@@ -242,7 +242,8 @@ impl<D: Device> Pass<D> {
         assert_eq!(self.layer, model.layers.len(), "a pass finishes after its last layer");
         let tile_of = |wanted: &Wanted| wanted.row / d.tile_rows();
         d.compute(self.rows, || {
-            for wanted in self.wanted.chunk_by(|a, b| tile_of(a) == tile_of(b)) {
+            let tiles = self.wanted.chunk_by(|a, b| tile_of(a) == tile_of(b));
+            for wanted in tiles.flat_map(|wanted| wanted.chunks(LOGIT_ROWS)) {
                 let x = model.output.read(d, &self.tiles[tile_of(&wanted[0])].stream);
                 let rows: Vec<_> =
                     wanted.iter().map(|wanted| (&x, wanted.row % d.tile_rows())).collect();

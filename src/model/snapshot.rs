@@ -28,7 +28,9 @@ impl<D: Device> Sequence<D> {
                 [&state.entries, &state.index_keys].into_iter().zip(history_widths(config, layer))
             {
                 if width > 0 {
-                    write(&d.export_history(history, positions.clone()))?;
+                    write(
+                        &d.export_history(history, positions.clone()).map_err(io::Error::other)?,
+                    )?;
                 }
             }
         }
@@ -66,7 +68,7 @@ impl<D: Device> Sequence<D> {
         self.layers
             .iter()
             .flat_map(|state| &state.delta)
-            .try_for_each(|delta| write(&d.export_delta(delta)))
+            .try_for_each(|delta| write(&d.export_delta(delta).map_err(io::Error::other)?))
     }
 
     pub fn read_recurrent(

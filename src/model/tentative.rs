@@ -61,13 +61,10 @@ impl<D: Device> Tentative<D> {
             {
                 let kept =
                     self.inputs.remove(&(index, number)).expect("every KDA layer has noted them");
-                let [q, k, v, f, beta] = kept.map(|kept| {
-                    let values = d.export_history(&kept, 0..accepted);
-                    d.upload(&values, values.len() / accepted)
-                });
+                let [q, k, v, f, beta] = &kept.map(|kept| d.recall(&kept, 0..accepted));
                 let mut unused = d.zeros(accepted, kda.rule.shape.heads * kda.rule.shape.head_dim);
                 d.delta_rule(
-                    &kda.rule,
+                    &kda.rule.borrowed(),
                     &DeltaInputs { qkv: [q, k, v], f, beta },
                     0..accepted,
                     delta,

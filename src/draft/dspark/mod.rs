@@ -108,8 +108,10 @@ impl DSpark {
         mut visit: impl FnMut(&[f32]),
     ) -> Result<Vec<Vec<Guess>>> {
         let Frame { cpu, shape, .. } = &self.frame;
-        let (base, (of_hidden, of_markov)) =
-            (cpu.linear(target.head, hidden), self.confidence_proj.split_at(shape.hidden_size));
+        let (base, (of_hidden, of_markov)) = (
+            target.processor.linear_for(cpu, target.head, hidden)?,
+            self.confidence_proj.split_at(shape.hidden_size),
+        );
         let mut before =
             Vec::from_iter(contexts.iter().map(|context| context.ids[context.ids.len() - 1]));
         let mut all = vec![Vec::new(); contexts.len()];

@@ -36,7 +36,11 @@ fn with_target<R>(work: impl FnOnce(&Target) -> R) -> R {
     let embed = |ids: &[u32]| {
         Ok(ids.iter().flat_map(|&id| &table[id as usize * 256..][..256]).copied().collect())
     };
-    work(&Target { head: &head, embed: &embed })
+    work(&Target {
+        processor: &crate::kernels::testing::cpu(),
+        head: &crate::kernels::Weights::Host(head),
+        embed: &embed,
+    })
 }
 
 /// Each case with its ids and its cache. The contexts are nested, so each cache extends the one before.
@@ -78,7 +82,8 @@ fn every_stage_matches_the_goldens() {
             let (name, contexts) = (case["name"].as_str().unwrap(), [context(ids, annex)]);
             let (mut layers, mut winners) = (Vec::new(), Vec::new());
             let hidden = dspark.blocks(target, &contexts, |x| layers.extend(x.values())).unwrap();
-            let base = dspark.frame.cpu.linear(target.head, &hidden);
+            let base =
+                target.processor.linear_for(&dspark.frame.cpu, target.head, &hidden).unwrap();
             for (found, stage) in [
                 (&layers[..], "layer_out"),
                 (hidden.values(), "hidden"),

@@ -18,7 +18,7 @@ use sha2::{Digest, Sha256};
 
 use crate::checkpoint::{Config, Identity, hex};
 use crate::io::{checksum, forget_cached, write_atomically};
-use crate::kernels::{ARITHMETIC_VERSION, Cpu, Precision};
+use crate::kernels::{ARITHMETIC_VERSION, Precision, Processor};
 use crate::model::{Annex, Sequence};
 
 const MAGIC: [u8; 8] = *b"MRSTATE\0";
@@ -187,7 +187,7 @@ impl Files {
     }
 
     /// The error names the file at fault.
-    pub fn read(&self, cpu: &Cpu, ids: &[u32]) -> Result<Sequence<Cpu>, PathBuf> {
+    pub fn read(&self, processor: &Processor, ids: &[u32]) -> Result<Sequence<Processor>, PathBuf> {
         let (mut sequence, paths) = (Sequence::new(&self.config), self.paths(ids));
         for (index, path) in paths.iter().enumerate() {
             let (is_state, count) =
@@ -197,9 +197,11 @@ impl Files {
                 if is_state && blocks.read::<u32>(positions)? != ids {
                     return Err(io::Error::from(ErrorKind::InvalidData));
                 }
-                sequence.read_history(cpu, &self.config, count, |floats| blocks.read(floats))?;
+                sequence
+                    .read_history(processor, &self.config, count, |floats| blocks.read(floats))?;
                 if is_state {
-                    sequence.read_recurrent(cpu, &self.config, |floats| blocks.read(floats))?;
+                    sequence
+                        .read_recurrent(processor, &self.config, |floats| blocks.read(floats))?;
                 }
                 blocks.read_annex(&mut sequence.annex, count)?;
                 forget_cached(&blocks.file, 0, 0);
@@ -211,7 +213,12 @@ impl Files {
     }
 
     /// The state's own file comes last, so it never appears without its spans.
-    pub fn write(&self, cpu: &Cpu, ids: &[u32], sequence: &Sequence<Cpu>) -> io::Result<()> {
+    pub fn write(
+        &self,
+        processor: &Processor,
+        ids: &[u32],
+        sequence: &Sequence<Processor>,
+    ) -> io::Result<()> {
         let paths = self.paths(ids);
         for (index, path) in paths.iter().enumerate().filter(|(_, path)| !path.exists()) {
             let (is_state, positions) = (
@@ -224,11 +231,11 @@ impl Files {
                 if is_state {
                     blocks.write(ids)?;
                 }
-                sequence.write_history(cpu, &self.config, positions.clone(), |floats| {
+                sequence.write_history(processor, &self.config, positions.clone(), |floats| {
                     blocks.write(floats)
                 })?;
                 if is_state {
-                    sequence.write_recurrent(cpu, |floats| blocks.write(floats))?;
+                    sequence.write_recurrent(processor, |floats| blocks.write(floats))?;
                 }
                 blocks.write_annex(&sequence.annex, positions, ids.len())
             })?;

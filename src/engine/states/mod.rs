@@ -15,7 +15,7 @@ use crate::checkpoint::Config;
 use crate::install::Derived;
 use crate::io::system::{free_disk_bytes, show_bytes};
 use crate::io::{create_private_dir, remove_abandoned_parts};
-use crate::kernels::{Cpu, Precision};
+use crate::kernels::{Precision, Processor};
 use crate::model::{Sequence, footprint};
 use file::Files;
 pub use shelf::Shelf;
@@ -35,7 +35,7 @@ pub enum Keeping {
 
 pub struct Kept {
     ids: Arc<[u32]>,
-    sequence: Arc<Sequence<Cpu>>,
+    sequence: Arc<Sequence<Processor>>,
 }
 
 enum Order {
@@ -66,7 +66,7 @@ impl States {
     pub fn new(
         derived: &Derived,
         config: &Config,
-        cpu: &Arc<Cpu>,
+        processor: &Processor,
         spine: Precision,
         keeping: Keeping,
         most_bytes: u64,
@@ -83,7 +83,7 @@ impl States {
             let (orders, received) = mpsc::channel();
             let writer = Writer {
                 shelf: Shelf::new(shelf.files.clone()),
-                cpu: Arc::clone(cpu),
+                processor: processor.clone(),
                 config: config.clone(),
                 most_bytes,
             };
@@ -142,7 +142,7 @@ impl States {
     }
 
     /// The state after exactly `ids`. If there is none after all, it is no longer offered.
-    pub fn restore(&mut self, cpu: &Cpu, ids: &[u32]) -> Option<Sequence<Cpu>> {
+    pub fn restore(&mut self, processor: &Processor, ids: &[u32]) -> Option<Sequence<Processor>> {
         if let Some((shelf, _)) = &self.disk {
             // The shallowest is a system prompt, which the next conversation will want.
             self.depths(ids)
@@ -155,7 +155,7 @@ impl States {
             return self.memory.last().map(|kept| Sequence::clone(&kept.sequence));
         }
         let (shelf, _) = self.disk.as_mut()?;
-        let read = shelf.files.read(cpu, ids).inspect_err(|bad| shelf.discard(bad));
+        let read = shelf.files.read(processor, ids).inspect_err(|bad| shelf.discard(bad));
         if read.is_err() {
             shelf.states.retain(|_, state| *state.ids != *ids);
         }
@@ -163,7 +163,7 @@ impl States {
     }
 
     /// `sequence` has processed a first part of `ids`.
-    pub fn save(&mut self, ids: &[u32], sequence: Sequence<Cpu>) {
+    pub fn save(&mut self, ids: &[u32], sequence: Sequence<Processor>) {
         if let Some(Kept { ids, sequence }) = self.keep_in_memory(ids, sequence) {
             let copy = Kept { ids: Arc::clone(ids), sequence: Arc::clone(sequence) };
             self.order(Order::Write(copy));
@@ -171,7 +171,7 @@ impl States {
     }
 
     /// Returns it if it is new.
-    pub fn keep_in_memory(&mut self, ids: &[u32], sequence: Sequence<Cpu>) -> Option<&Kept> {
+    pub fn keep_in_memory(&mut self, ids: &[u32], sequence: Sequence<Processor>) -> Option<&Kept> {
         let ids = &ids[..sequence.positions()];
         if !self.is_on() || ids.len() < LEAST_GAIN || self.mark_used(ids) {
             return None;
@@ -186,7 +186,7 @@ impl States {
         self.memory.retain(|kept| *kept.ids != *ids);
     }
 
-    pub fn in_memory(&self) -> impl Iterator<Item = &Sequence<Cpu>> {
+    pub fn in_memory(&self) -> impl Iterator<Item = &Sequence<Processor>> {
         self.memory.iter().map(|kept| &*kept.sequence)
     }
 
@@ -218,7 +218,7 @@ impl Drop for States {
 /// Writes in the background, so that no token waits for half a gigabyte.
 struct Writer {
     shelf: Shelf,
-    cpu: Arc<Cpu>,
+    processor: Processor,
     config: Config,
     most_bytes: u64,
 }
@@ -267,6 +267,6 @@ impl Writer {
             io::Error::other(format!("it takes {}, which is more than {cause}", show_bytes(bytes)))
         })?;
         self.shelf.trim(room, &paths);
-        self.shelf.files.write(&self.cpu, ids, sequence)
+        self.shelf.files.write(&self.processor, ids, sequence)
     }
 }

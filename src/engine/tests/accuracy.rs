@@ -17,8 +17,8 @@ struct Case {
     greedy: Vec<u32>,
 }
 
-fn assert_golden(name: &str, root: &Path) {
-    let mut engine = load(root, options(Precision::Bf16));
+pub fn assert_golden(name: &str, root: &Path, options: Options) {
+    let mut engine = load(root, options);
     let cases: Vec<Case> = serde_json::from_value(golden(name)["cases"].take()).unwrap();
     let mut worst = 0.0_f32;
     for case in cases {
@@ -46,7 +46,7 @@ fn assert_golden(name: &str, root: &Path) {
 #[test]
 fn the_exact_path_matches_the_goldens() {
     for name in ["tiny", "sparse", "chat"] {
-        assert_golden(name, write(document(name), 1).path());
+        assert_golden(name, write(document(name), 1).path(), options(Precision::Bf16));
     }
 }
 
@@ -55,7 +55,7 @@ fn the_exact_path_matches_the_goldens() {
 fn slice_matches_its_goldens_at_real_widths() {
     let model = write(document("slice"), 1);
     assert_golden_shards("slice", model.path());
-    assert_golden("slice", model.path());
+    assert_golden("slice", model.path(), options(Precision::Bf16));
 }
 
 #[test]
@@ -73,7 +73,7 @@ fn every_layer_matches_the_trace() {
     {
         engine.runner.advance(&mut pass).unwrap();
         assert_close(
-            &pass.running_sums(&engine.runner.cpu, 256).unwrap(),
+            &pass.running_sums(&engine.runner.processor, 256).unwrap(),
             expected,
             &format!("layer {layer}"),
         );

@@ -13,7 +13,12 @@ use crate::kernels::testing::read_tensor;
 use crate::model::Annex;
 use crate::text::{Codec, Conversation, Effort, Message, ResponseFormat, Role};
 
-fn employ(engine: &mut Engine, drafter: impl Drafter + 'static, deepest: usize, takes_all: bool) {
+pub fn employ(
+    engine: &mut Engine,
+    drafter: impl Drafter + 'static,
+    deepest: usize,
+    takes_all: bool,
+) {
     engine.employ(Team::new(deepest));
     engine.drafting.team.add("test", Box::new(drafter), Footprint::default());
     engine.drafting.team.takes_all = takes_all;

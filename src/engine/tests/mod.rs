@@ -1,5 +1,6 @@
 mod accuracy;
 mod batching;
+mod cards;
 mod drafts;
 mod drives;
 mod files;
@@ -69,27 +70,29 @@ fn random_ids(seed: u64, count: usize) -> Vec<u32> {
     Random::new(seed).bytes(count, 0..=255).into_iter().map(u32::from).collect()
 }
 
-fn extension(start: Start<Cpu>, ids: &[u32]) -> Extension<'_, Cpu> {
+fn extension(start: Start<Processor>, ids: &[u32]) -> Extension<'_, Processor> {
     Extension { start, ids, logits: ids.len(), drafts: 0, is_transient: false }
 }
 
-fn fresh(engine: &Engine) -> Start<Cpu> {
+fn fresh(engine: &Engine) -> Start<Processor> {
     Start::From(engine.runner.model.new_sequence())
 }
 
 /// Each extension's logits end to end, and its sequence.
-type Passed = (Vec<Vec<f32>>, Vec<Sequence<Cpu>>);
+type Passed = (Vec<Vec<f32>>, Vec<Sequence<Processor>>);
 
-fn try_pass(engine: &mut Engine, extensions: Vec<Extension<Cpu>>) -> Result<Passed> {
+fn try_pass(engine: &mut Engine, extensions: Vec<Extension<Processor>>) -> Result<Passed> {
     let (runner, mut all) = (&mut engine.runner, vec![Vec::new(); extensions.len()]);
     let mut pass = runner.start_pass(extensions)?;
     (0..runner.config().num_hidden_layers).try_for_each(|_| runner.advance(&mut pass))?;
-    pass.read_logits(&runner.model, &runner.cpu, |index, _, logits| all[index].extend(logits))?;
-    let sequences = pass.finish(&runner.model, &runner.cpu, &vec![0; all.len()]);
+    pass.read_logits(&runner.model, &runner.processor, |index, _, logits| {
+        all[index].extend(logits)
+    })?;
+    let sequences = pass.finish(&runner.model, &runner.processor, &vec![0; all.len()]);
     Ok((all, sequences))
 }
 
-fn pass(engine: &mut Engine, extensions: Vec<Extension<Cpu>>) -> Passed {
+fn pass(engine: &mut Engine, extensions: Vec<Extension<Processor>>) -> Passed {
     try_pass(engine, extensions).unwrap()
 }
 

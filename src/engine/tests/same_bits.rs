@@ -119,7 +119,7 @@ fn no_share_of_a_streamed_trunk_changes_the_logits() {
                 engine.runner.trunk.resize(kept).unwrap();
                 engine.runner.advance(&mut pass).unwrap();
             }
-            pass.read_logits(&engine.runner.model, &engine.runner.cpu, |_, _, logits| {
+            pass.read_logits(&engine.runner.model, &engine.runner.processor, |_, _, logits| {
                 found.extend(bits(logits))
             })
             .unwrap();
@@ -209,7 +209,7 @@ fn a_pass_resumes_at_any_layer_after_other_work_or_a_dead_drive() {
                 engine.runner.advance(&mut pass).unwrap();
             }
             let mut found = Vec::new();
-            pass.read_logits(&engine.runner.model, &engine.runner.cpu, |_, _, logits| {
+            pass.read_logits(&engine.runner.model, &engine.runner.processor, |_, _, logits| {
                 found.extend(bits(logits))
             })
             .unwrap();
@@ -227,8 +227,8 @@ fn a_pass_stays_within_the_scratch_that_the_plan_allows_it() {
         for rows in [700, 129, 1, 3, 128] {
             logits_alone(&mut engine, &random_ids(5, rows));
             let (held, allowed) = (
-                engine.runner.cpu.held_scratch_bytes(),
-                Cpu::scratch_bytes(&widths, 4, rows, rows),
+                engine.runner.processor.cpu().held_scratch_bytes(),
+                crate::kernels::Cpu::scratch_bytes(&widths, 4, rows, rows),
             );
             assert!(held <= allowed, "{rows} rows hold {held} bytes of {allowed}");
         }

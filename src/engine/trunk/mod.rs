@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use crate::checkpoint::Config;
 use crate::checkpoint::tensors::{self, Role, Tensor};
 use crate::install::Install;
-use crate::kernels::{Cpu, Kernels, Matrix, Precision};
+use crate::kernels::{Card, Kernels, Matrix, Precision, Processor, Weights};
 use crate::model::{Model, Spine, spine_tensors};
 use loader::{Loader, Loading, ModelSource};
 pub use loader::{loader_threads, staging_bytes};
@@ -19,9 +20,21 @@ pub use residency::Residency;
 
 /// Matrices loaded together, so that small ones keep the drive busy too.
 const GROUP: usize = 8;
+/// The same on their way to a card. Two such groups are in memory.
+const CARD_GROUP: usize = 2;
+
+/// What the host holds while the trunk goes to a card: the head, or else two groups and their spares.
+pub fn card_loading_bytes(config: &Config, spine: Precision) -> usize {
+    let bytes = |tensor: &Tensor| spine.matrix_bytes(tensor.shape[0], tensor.shape[1]);
+    let mut sizes = Vec::from_iter(spine_tensors(config).iter().map(|(_, tensor)| bytes(tensor)));
+    sizes.sort_unstable();
+    let head = spine.matrix_bytes(config.vocab_size, config.hidden_size);
+    head.max(sizes.iter().rev().take(3 * CARD_GROUP).sum())
+}
 
 pub struct Trunk {
-    pub spine: Spine<Cpu>,
+    pub spine: Spine<Processor>,
+    processor: Processor,
     loader: Arc<Loader>,
     tensors: Vec<(usize, Tensor)>,
     residency: Residency,
@@ -39,13 +52,13 @@ impl Trunk {
     /// Loads the model with `kept` of its spine's matrices. Tells `progress` the share done.
     pub fn load(
         install: &Install,
-        cpu: &Cpu,
+        processor: &Processor,
         precision: Precision,
         residency: Residency,
         kept: usize,
         progress: impl Fn(f64),
-    ) -> Result<(Self, Model<Cpu>)> {
-        let config = &install.checkpoint.config;
+    ) -> Result<(Self, Model<Processor>)> {
+        let (config, cpu) = (&install.checkpoint.config, processor.cpu());
         let loader = Loader::new(install, cpu.kernels(), precision, cpu.threads())?;
         let tensors = spine_tensors(config);
         // Streaming from the released weights would read twice as much, and pack it every time.
@@ -59,7 +72,11 @@ impl Trunk {
             Role::Spine => tensor.name == tensors::HEAD,
             role => role != Role::Streamed,
         });
-        let staying = residency.order[..kept].iter().map(|&index| &tensors[index].1);
+        let staying = residency
+            .on_card
+            .iter()
+            .chain(&residency.order[..kept])
+            .map(|&index| &tensors[index].1);
         let total = own.map(|tensor| tensor.bytes()).sum::<usize>()
             + staying.chain(unmade.iter().copied()).map(Tensor::bytes).sum::<usize>();
         let done = Cell::new(0);
@@ -72,7 +89,7 @@ impl Trunk {
             advance(tensor.bytes());
         }
         let model = Model::load(
-            cpu,
+            processor,
             config,
             precision,
             &ModelSource { loader: &loader, progress: &advance },
@@ -80,6 +97,7 @@ impl Trunk {
 
         let mut trunk = Self {
             spine: Spine(tensors.iter().map(|_| None).collect()),
+            processor: processor.clone(),
             loader,
             tensors,
             residency,
@@ -89,8 +107,36 @@ impl Trunk {
             ahead: None,
             spare: Vec::new(),
         };
+        processor.card().map_or(Ok(()), |card| trunk.fill_card(card, advance))?;
         trunk.keep(kept, advance)?;
+        processor.card().map_or(Ok(()), |card| card.finish())?;
         Ok((trunk, model))
+    }
+
+    /// Through a few buffers, since the card may be larger than the host. One group is read while the
+    /// one before is copied.
+    fn fill_card(&mut self, card: &Card, progress: impl Fn(usize)) -> Result<()> {
+        let places = self.residency.on_card.clone();
+        let mut groups = places.chunks(CARD_GROUP);
+        let mut ahead = groups
+            .next()
+            .map(|group| self.start(group).map(|loading| (group, loading)))
+            .transpose()?;
+        while let Some((group, loading)) = ahead {
+            let matrices = loading.map_or(Ok(Vec::new()), |loading| self.loader.finish(loading))?;
+            ahead = groups
+                .next()
+                .map(|group| self.start(group).map(|loading| (group, loading)))
+                .transpose()?;
+            self.spare.clear();
+            for (&index, matrix) in group.iter().zip(matrices) {
+                self.spine.0[index] = Some(Weights::Card(card.copy_matrix(&matrix)));
+                self.spare.push(matrix);
+                progress(self.tensors[index].1.bytes());
+            }
+        }
+        self.spare.clear();
+        Ok(())
     }
 
     pub fn bytes_read(&self) -> u64 {
@@ -122,7 +168,7 @@ impl Trunk {
             let matrices =
                 self.loader.finish(self.loader.start(orders.collect::<Result<_>>()?)?)?;
             for (&index, matrix) in group.iter().zip(matrices) {
-                self.spine.0[index] = Some(matrix);
+                self.spine.0[index] = Some(self.processor.host_matrix(matrix));
                 self.kept += 1;
                 progress(self.tensors[index].1.bytes());
             }
@@ -145,22 +191,22 @@ impl Trunk {
             Some((_, loading)) => Some(loading),
             None => {
                 self.drop_ahead();
-                self.start(layer)?
+                self.start(&self.streamed[layer].clone())?
             }
         };
         let next = (layer + 1) % self.streamed.len();
         if next != layer {
-            self.ahead = self.start(next)?.map(|loading| (next, loading));
+            self.ahead = self.start(&self.streamed[next].clone())?.map(|loading| (next, loading));
         }
         let matrices = loading.map_or(Ok(Vec::new()), |loading| self.loader.finish(loading))?;
         for (&index, matrix) in self.streamed[layer].iter().zip(matrices) {
-            self.spine.0[index] = Some(matrix);
+            self.spine.0[index] = Some(self.processor.host_matrix(matrix));
         }
         self.current = Some(layer);
         Ok(())
     }
 
-    fn start(&mut self, layer: usize) -> Result<Option<Loading>> {
+    fn start(&mut self, places: &[usize]) -> Result<Option<Loading>> {
         let order = |&index: &usize| {
             let Tensor { name, shape, .. } = &self.tensors[index].1;
             match self.spare.iter().position(|spare| [spare.rows(), spare.columns()] == shape[..]) {
@@ -168,13 +214,13 @@ impl Trunk {
                 None => self.loader.order(name),
             }
         };
-        let orders = self.streamed[layer].iter().map(order).collect::<Result<Vec<_>>>()?;
+        let orders = places.iter().map(order).collect::<Result<Vec<_>>>()?;
         (!orders.is_empty()).then(|| self.loader.start(orders)).transpose()
     }
 
     fn put_back(&mut self) {
         let lent = self.current.take().into_iter().flat_map(|layer| &self.streamed[layer]);
-        self.spare.extend(lent.filter_map(|&index| self.spine.0[index].take()));
+        self.spare.extend(lent.filter_map(|&index| self.spine.0[index].take()?.into_host()));
     }
 
     /// Waits for it, since its memory is in use until then. A fault will show when it matters.

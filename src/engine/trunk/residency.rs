@@ -10,9 +10,15 @@ use crate::model::spine_tensors;
 /// The layer that runs, and the one being read.
 const LAYERS_AT_ONCE: usize = 2;
 
-/// One order serves every budget: a first part of it stays, and the rest streams.
+/// One order serves every budget: the card takes a first part of it, the next stays on the host, and the
+/// rest streams.
 #[derive(Clone)]
 pub struct Residency {
+    /// The places in the spine that are left out of `order`, and their size.
+    pub on_card: Vec<usize>,
+    pub card_bytes: usize,
+    /// The most that any layer has besides.
+    pub layer_bytes: usize,
     /// Places in the spine. The largest come first, since streaming them takes the largest buffers,
     /// and each size goes round the layers, so that all layers stream about as much.
     pub order: Vec<usize>,
@@ -23,7 +29,7 @@ pub struct Residency {
 }
 
 impl Residency {
-    pub fn new(config: &Config, spine: Precision) -> Self {
+    pub fn new(config: &Config, spine: Precision, card_budget: usize) -> Self {
         let tensors = spine_tensors(config);
         let bytes =
             |index: usize| spine.matrix_bytes(tensors[index].1.shape[0], tensors[index].1.shape[1]);
@@ -34,6 +40,12 @@ impl Residency {
         };
         let mut order = Vec::from_iter(0..tensors.len());
         order.sort_by_cached_key(|&index| (Reverse(bytes(index)), turn(index), index));
+        let (mut card_bytes, mut by_layer) = (0, vec![0; config.num_hidden_layers]);
+        let on_card = Vec::from_iter(order.extract_if(.., |&mut index| {
+            let fits = card_bytes + bytes(index) <= card_budget;
+            *(if fits { &mut card_bytes } else { &mut by_layer[tensors[index].0] }) += bytes(index);
+            fits
+        }));
 
         let mut kept_bytes = vec![0];
         order
@@ -52,7 +64,14 @@ impl Residency {
             let more = (LAYERS_AT_ONCE * *most).min(*all) - before;
             buffer_bytes[kept] = buffer_bytes[kept + 1] + more * bytes(index);
         }
-        Self { order, kept_bytes, buffer_bytes }
+        Self {
+            on_card,
+            card_bytes,
+            layer_bytes: by_layer.into_iter().max().unwrap_or(0),
+            order,
+            kept_bytes,
+            buffer_bytes,
+        }
     }
 
     /// The memory that it takes if `kept` matrices stay.
@@ -85,7 +104,7 @@ mod tests {
     fn at_real_size_the_layers_stream_evenly_through_small_buffers() {
         let (config, budget) = (release_config(), 11_000_000_000);
         let (residency, tensors) =
-            (Residency::new(&config, Precision::Int8), spine_tensors(&config));
+            (Residency::new(&config, Precision::Int8, 0), spine_tensors(&config));
         assert!(residency.least_bytes() < 2_300_000_000, "{}", residency.least_bytes());
         let kept = residency.most_kept(budget);
         assert!((budget - 100_000_000..=budget).contains(&residency.bytes(kept)));

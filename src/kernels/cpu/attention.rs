@@ -13,10 +13,7 @@ use super::rows::Rows;
 use super::scratch::Buffer;
 use crate::kernels::formats::{F32Panel, Floats, PANEL, Sums};
 use crate::kernels::math::{dot, exp, highest};
-use crate::kernels::{IndexQueries, Past, Queries};
-
-/// Part of the definition.
-const SPAN: usize = 128;
+use crate::kernels::{IndexQueries, Past, Queries, SPAN};
 
 /// One row's queries as `[32 heads][column][head]`. Heads past the last are zero.
 struct HeadPanels {
@@ -166,7 +163,7 @@ impl Cpu {
     /// The best-scoring positions, ascending; the earlier one wins a tie.
     fn choose_positions(
         &self,
-        index: &IndexQueries<Rows>,
+        index: &IndexQueries<&Rows>,
         row: usize,
         past: &Past<History>,
         wave: usize,

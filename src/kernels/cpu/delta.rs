@@ -18,8 +18,8 @@ impl Cpu {
     /// stays in the first cache; then `[q, k, v][earlier input, oldest first][channel]`.
     pub(super) fn run_delta_rule(
         &self,
-        weights: &DeltaWeights<Vec<f32>>,
-        inputs: &DeltaInputs<Rows>,
+        weights: &DeltaWeights<&Vec<f32>>,
+        inputs: &DeltaInputs<&Rows>,
         rows: Range<usize>,
         state: &mut [f32],
         out: &mut Rows,
@@ -38,8 +38,8 @@ impl Cpu {
     #[inline(always)]
     fn advance_head(
         &self,
-        weights: &DeltaWeights<Vec<f32>>,
-        inputs: &DeltaInputs<Rows>,
+        weights: &DeltaWeights<&Vec<f32>>,
+        inputs: &DeltaInputs<&Rows>,
         rows: Range<usize>,
         state: &mut [f32],
         mut out: Strip,

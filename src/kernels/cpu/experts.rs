@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::rows::Rows;
 use super::{Cpu, TILE_ROWS};
-use crate::kernels::{Assignment, Device, ExpertWork};
+use crate::kernels::{Assignment, Device, ExpertWork, Held};
 
 /// Experts in progress at once. Several keep all threads busy across one's phases; the number
 /// bounds their scratch.
@@ -16,10 +16,10 @@ impl Cpu {
     pub(super) fn run_experts(
         &self,
         experts: &[ExpertWork],
-        inputs: &[Rows],
-        outputs: &mut [Rows],
+        inputs: &[&Rows],
+        outputs: &mut [&mut Rows],
     ) {
-        let outputs: Vec<Mutex<&mut Rows>> = outputs.iter_mut().map(Mutex::new).collect();
+        let outputs: Vec<_> = outputs.iter_mut().map(Mutex::new).collect();
         let jobs = experts
             .iter()
             .flat_map(|work| work.rows.chunks(TILE_ROWS).map(move |rows| (work, rows)));
@@ -35,10 +35,12 @@ impl Cpu {
         }
     }
 
-    fn run_expert(&self, work: &ExpertWork, rows: &[Assignment], inputs: &[Rows]) -> Rows {
-        let z = self.gather(&rows.iter().map(|at| (&inputs[at.tile], at.row)).collect::<Vec<_>>());
-        let gate = self.expert_product(&work.expert.gate, &z, work.precision);
-        let up = self.expert_product(&work.expert.up, &z, work.precision);
-        self.expert_product(&work.expert.down, &self.situ(gate, &up, work.situ), work.precision)
+    /// For up to a tile of rows.
+    pub fn run_expert(&self, work: &ExpertWork, rows: &[Assignment], inputs: &[&Rows]) -> Rows {
+        let Held::Host(expert) = &work.expert else { unreachable!("a card keeps its own") };
+        let z = self.gather(&rows.iter().map(|at| (inputs[at.tile], at.row)).collect::<Vec<_>>());
+        let gate = self.expert_product(&expert.gate, &z, work.precision);
+        let up = self.expert_product(&expert.up, &z, work.precision);
+        self.expert_product(&expert.down, &self.situ(gate, &up, work.situ), work.precision)
     }
 }

@@ -21,7 +21,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::{
     Choice, DeltaInputs, DeltaShape, DeltaWeights, Device, ExpertWork, Kernels, Matrix, Past,
-    Queries, Routing, Situ,
+    Queries, Routing, Situ, Widths,
 };
 pub use history::History;
 pub use rows::Rows;
@@ -36,20 +36,6 @@ pub struct Cpu {
     workers: Arc<ThreadPool>,
     scratch: Pool,
     pass_rows: AtomicUsize,
-}
-
-/// The widths that a pass works with, from which a back end can bound its scratch memory.
-pub struct Widths {
-    /// Tiles that live through a layer or longer, added up.
-    pub lasting: usize,
-    /// Tiles that live inside one step of a layer, added up.
-    pub passing: usize,
-    /// The inputs of 8-bit products, added up.
-    pub quantized: usize,
-    /// An expert's input and its inner width.
-    pub expert: [usize; 2],
-    /// The heads and the entry width of each kind of attention.
-    pub attention: Vec<[usize; 2]>,
 }
 
 impl Cpu {
@@ -102,6 +88,7 @@ impl Cpu {
         let expert = 2 * (latent + inner) + terms(latent + inner);
         let per_row = rows.div_ceil(TILE_ROWS) * widths.lasting
             + widths.passing
+            + widths.logits
             + terms(widths.quantized)
             + experts::EXPERTS_AT_ONCE * expert;
         let attention =
@@ -290,8 +277,8 @@ impl Device for Cpu {
 
     fn delta_rule(
         &self,
-        weights: &DeltaWeights<Vec<f32>>,
-        inputs: &DeltaInputs<Rows>,
+        weights: &DeltaWeights<&Vec<f32>>,
+        inputs: &DeltaInputs<&Rows>,
         rows: Range<usize>,
         state: &mut Vec<f32>,
         out: &mut Rows,
@@ -305,6 +292,10 @@ impl Device for Cpu {
         }
     }
 
+    fn recall(&self, history: &History, positions: Range<usize>) -> Rows {
+        self.upload(&history.entries(positions), history.width())
+    }
+
     fn forget(&self, history: &mut History, positions: usize) {
         history.truncate(positions);
     }
@@ -313,16 +304,16 @@ impl Device for Cpu {
         self.attend_rows(queries, pasts)
     }
 
-    fn export_delta(&self, state: &Vec<f32>) -> Vec<f32> {
-        state.clone()
+    fn export_delta(&self, state: &Vec<f32>) -> Result<Vec<f32>> {
+        Ok(state.clone())
     }
 
     fn import_delta(&self, values: Vec<f32>) -> Vec<f32> {
         values
     }
 
-    fn export_history(&self, history: &History, positions: Range<usize>) -> Vec<f32> {
-        history.entries(positions)
+    fn export_history(&self, history: &History, positions: Range<usize>) -> Result<Vec<f32>> {
+        Ok(history.entries(positions))
     }
 
     fn import_history(&self, history: &mut History, values: &[f32], width: usize) {
@@ -344,7 +335,7 @@ impl Device for Cpu {
         choices.ok_or_else(|| super::non_finite("router scores"))
     }
 
-    fn apply_experts(&self, experts: &[ExpertWork], inputs: &[Rows], outputs: &mut [Rows]) {
+    fn apply_experts(&self, experts: &[ExpertWork], inputs: &[&Rows], outputs: &mut [&mut Rows]) {
         self.run_experts(experts, inputs, outputs);
     }
 

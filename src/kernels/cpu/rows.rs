@@ -27,7 +27,7 @@ impl Rows {
         self.count
     }
 
-    pub(super) fn width(&self) -> usize {
+    pub fn width(&self) -> usize {
         self.width
     }
 

@@ -237,7 +237,8 @@ proptest! {
             history
         };
         let row = |values: &[f32]| cpu.upload(values, values.len());
-        let index = top_k.map(|top_k| IndexQueries { queries: row(&index_q), head_weights: row(&index_weights), top_k });
+        let (queries, head_weights) = (&row(&index_q), &row(&index_weights));
+        let index = top_k.map(|top_k| IndexQueries { queries, head_weights, top_k });
         let queries = Queries { heads, latent: &row(&q_latent), shared: &row(&q_shared), scale: 0.4, index };
         let past = Past { entries: &history(&entries, latent + shared), index_keys: &history(&keys, index_dim), positions };
         let found = cpu.attend(&queries, &[past]);

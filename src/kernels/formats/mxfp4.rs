@@ -28,6 +28,11 @@ impl<'a> Mxfp4Runs<'a> {
         self.columns
     }
 
+    /// The codes and then the scales.
+    pub fn parts(&self) -> impl Iterator<Item = &'a [u8]> {
+        self.codes.iter().copied().chain([self.scales])
+    }
+
     pub fn panel(&self, index: usize) -> Mxfp4<'a> {
         let (codes, scales) = (PANEL * self.columns / 2, PANEL * self.columns / BLOCK);
         let per_run = self.codes[0].len() / codes;

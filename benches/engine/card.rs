@@ -1,0 +1,289 @@
+//! A card on `slice`, and on `full` with made-up routes and four paced drives. `full` should be in tmpfs.
+
+use std::fs;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
+
+use crate::checkpoint::deltafin::EXPERTS;
+use crate::checkpoint::{Config, Pieces};
+use crate::engine::{
+    DeviceChoice, Engine, Event, Opened, Options, Planned, Request, Run, Service, Sink, Totals,
+};
+use crate::experts::{Demand, Experts, Room};
+use crate::install::Locations;
+use crate::io::Paces;
+use crate::io::reader::ReaderKind;
+use crate::kernels::Precision;
+use crate::kernels::testing::Random;
+use crate::model::{footprint, script};
+use crate::routes::{self, Route};
+use crate::text::Prompt;
+
+const DRIVES: usize = 4;
+const DRIVES_RATE: u64 = 36_000_000_000;
+const CACHE_BYTES: usize = 81_000_000_000;
+/// Of the host, where the cache's size is not given.
+const MEMORY_BYTES: u64 = 96_000_000_000;
+/// Decode steps in which the cache learns, and those that are timed.
+const STEPS: [usize; 2] = [16, 24];
+
+fn request(seed: u64, length: usize, max_new: usize) -> Request {
+    let mut random = Random::new(seed);
+    let prompt = Prompt {
+        ids: (0..length).map(|_| random.below(3000) as u32).collect(),
+        boundaries: Vec::new(),
+    };
+    Request { prompt, max_new: Some(max_new), ..Request::default() }
+}
+
+/// With the time and the totals at each token.
+fn generate(engine: &mut Engine, request: Request) -> Result<(Run, Vec<(Instant, Totals)>)> {
+    let mut marks = Vec::new();
+    let run = engine.generate(request, &AtomicBool::new(false), |event, run| {
+        marks.extend(matches!(event, Event::Output(_)).then(|| (Instant::now(), run.totals)));
+        Ok(())
+    })?;
+    Ok((run, marks))
+}
+
+fn median(mut values: Vec<f64>) -> String {
+    values.sort_by(f64::total_cmp);
+    format!("{:.1} ({:.1} to {:.1})", values[values.len() / 2], values[0], values[values.len() - 1])
+}
+
+pub fn slice(locations: &Locations) -> Result<()> {
+    let opened =
+        Opened::new(locations, Options { device: DeviceChoice::Card(None), ..Options::default() })?;
+    let (card, config) = (opened.processor.card().context("no card")?, opened.config().clone());
+    let memory = card.rates()?.memory;
+    println!("{}: a copy moves {:.0} GB/s", card.name(), memory / 1e9);
+    let mut engine = opened.plan(0, false)?.load(|_| {}, |_| {})?;
+    let chosen = config.expert_layers().len() * config.num_experts_per_token;
+    let token_bytes = footprint::trunk_bytes(&config, Precision::Int8)
+        + chosen * Pieces::new(&config).expert_bytes();
+    let [mut prompts, mut decodes, mut shares] = [(); 3].map(|()| Vec::new());
+    // The first round brings the experts to the card.
+    for round in 0..6 {
+        let (long, short) = (
+            generate(&mut engine, request(1, 2048, 1))?.0,
+            generate(&mut engine, request(2, 8, 129))?.0,
+        );
+        let rate =
+            (short.reply.answers[0].tokens.len() - 1) as f64 / short.decode_time.as_secs_f64();
+        if round > 0 {
+            ensure!(
+                long.totals.experts.sent + short.totals.experts.sent == 0,
+                "the card does not hold all of it"
+            );
+            prompts.push(2048.0 / long.prefill_time.as_secs_f64());
+            decodes.push(rate);
+            shares.push(100.0 * rate * token_bytes as f64 / memory);
+        }
+    }
+    println!("2,048-token prompt: {} tok/s", median(prompts));
+    println!(
+        "Decode: {} tok/s of {:.2} GB each, {} % of the copy",
+        median(decodes),
+        token_bytes as f64 / 1e9,
+        median(shares)
+    );
+    Ok(())
+}
+
+/// The model's own experts and mirrors of them, by hard links.
+fn paced_drives(root: &Path) -> Result<Locations> {
+    let (own, mirrors) = (
+        root.join(EXPERTS),
+        Vec::from_iter((1..DRIVES).map(|drive| root.join(format!("drive-{drive}")))),
+    );
+    for mirror in mirrors.iter().filter(|mirror| fs::create_dir(mirror).is_ok()) {
+        fs::read_dir(&own)?
+            .flatten()
+            .try_for_each(|file| fs::hard_link(file.path(), mirror.join(file.file_name())))?;
+    }
+    let limits = Vec::from_iter(
+        [own].into_iter().chain(mirrors.clone()).map(|path| (path, DRIVES_RATE / DRIVES as u64)),
+    );
+    Ok(Locations {
+        root: root.into(),
+        drives: mirrors,
+        paces: Paces::new(&limits)?,
+        ..Locations::default()
+    })
+}
+
+/// From now on, each pass's sequences take the next routes of so many made-up ones.
+fn follow_routes(config: &Config, sequences: usize, positions: usize) {
+    let seeds = (positions..positions + sequences).into_par_iter();
+    let all: Vec<Vec<Vec<Route>>> =
+        seeds.map(|seed| routes::sequence(config, seed as u64, positions)).collect();
+    let mut taken = vec![vec![0; config.num_hidden_layers]; sequences];
+    let script = move |layer: usize, last_rows: &[usize]| {
+        let mut lines = Vec::new();
+        for ((routes, taken), &last) in all.iter().zip(&mut taken).zip(last_rows) {
+            while lines.len() <= last {
+                let guessed = routes.get(layer + 1).map(|next| next[taken[layer]].guessed.clone());
+                lines.push([
+                    routes[layer][taken[layer]].chosen.clone(),
+                    guessed.unwrap_or_default(),
+                ]);
+                taken[layer] += 1;
+            }
+        }
+        lines
+    };
+    *script::SCRIPT.lock().unwrap() = Some(Box::new(script));
+}
+
+struct Rig {
+    engine: Engine,
+    config: Config,
+    expert_bytes: f64,
+    /// As measured, in bytes a second.
+    drives: f64,
+    bus: f64,
+}
+
+impl Rig {
+    fn load(planned: Planned, locations: &Locations) -> Result<Self> {
+        let (plan, config) = (planned.summary(), planned.drives().config.clone());
+        let (expert_bytes, started) = (Pieces::new(&config).expert_bytes() as f64, Instant::now());
+        let bus = planned
+            .processor()
+            .card()
+            .map_or(Ok(f64::INFINITY), |card| card.rates().map(|rates| rates.bus))?;
+        let (on_card, drives) = (
+            plan.card.as_ref().map_or([0; 2], |card| [card.trunk_bytes, card.cache_slots]),
+            drives_rate(locations)?,
+        );
+        println!(
+            "Drives {:.1} GB/s, bus {:.1} GB/s. Trunk {:.1} GB on the card and {:.1} on the host; cache {:.1} and {:.1}",
+            drives / 1e9,
+            bus / 1e9,
+            on_card[0] as f64 / 1e9,
+            plan.trunk_bytes as f64 / 1e9,
+            on_card[1] as f64 * expert_bytes / 1e9,
+            plan.cache_slots as f64 * expert_bytes / 1e9,
+        );
+        let engine = planned.load(|_| {}, |_| {})?;
+        println!("Ready after {:.0} s", started.elapsed().as_secs_f64());
+        Ok(Self { engine, config, expert_bytes, drives, bus })
+    }
+
+    fn prompt(&mut self, length: usize, decodes: bool) -> Result<()> {
+        let steps = if decodes { STEPS[0] + STEPS[1] } else { 0 };
+        follow_routes(&self.config, 1, length + steps);
+        let (run, marks) = generate(&mut self.engine, request(1, length, steps + 1))?;
+        let (seconds, Totals { passes, experts, .. }) =
+            (run.prefill_time.as_secs_f64(), marks[0].1);
+        let reading = experts.reads as f64 * self.expert_bytes / self.drives;
+        println!(
+            "{length}-token prompt: {seconds:.1} s in {passes} pass, {:.0} tok/s, {:.3} x the {reading:.1} s to read its uncached experts",
+            length as f64 / seconds,
+            seconds / reading
+        );
+        if let [_, .., (end, last)] = marks[..] {
+            let (start, first) = marks[STEPS[0]];
+            let (tokens, experts) =
+                ((marks.len() - 1 - STEPS[0]) as f64, last.since(&first).experts);
+            let [read, sent] = [experts.reads, experts.sent]
+                .map(|count| count as f64 * self.expert_bytes / tokens);
+            let (rate, limits) =
+                (tokens / (end - start).as_secs_f64(), [self.drives / read, self.bus / sent]);
+            println!(
+                "Decode: {rate:.2} tok/s, {:.0} % of the lower limit. Drives: {:.1} GB a token, {:.2} tok/s. Bus: {:.1} GB, {:.2} tok/s",
+                100.0 * rate / limits[0].min(limits[1]),
+                read / 1e9,
+                limits[0],
+                sent / 1e9,
+                limits[1]
+            );
+        }
+        Ok(())
+    }
+
+    /// Times the pass after that of their one-token prompts.
+    fn sequences(self, count: usize) -> Result<()> {
+        follow_routes(&self.config, count, 2);
+        let (service, (sender, times)) = (Service::start(self.engine)?, mpsc::channel());
+        let submission = |seed| {
+            let sender = sender.clone();
+            let sink = move |event| {
+                _ = matches!(event, Event::Output(_)).then(|| sender.send(Instant::now()))
+            };
+            (Request { is_bulk: true, ..request(seed as u64, 1, 2) }, Box::new(sink) as Sink)
+        };
+        let _tickets = service.submit_all((0..count).map(submission).collect());
+        drop(sender);
+        let times = Vec::from_iter(times);
+        ensure!(
+            times.len() == 2 * count && (times[count - 1] - times[0]).as_secs() < 2,
+            "they did not run together"
+        );
+        println!(
+            "{count} sequences: {:.2} tok/s in all",
+            count as f64 / (times[2 * count - 1] - times[count - 1]).as_secs_f64()
+        );
+        Ok(())
+    }
+}
+
+/// Of reading whole layers, and doing nothing with them.
+fn drives_rate(locations: &Locations) -> Result<f64> {
+    let drives = crate::install::Install::open(locations)?.drives;
+    let (mut experts, mut demand) = (
+        Experts::new(Arc::clone(&drives), ReaderKind::Auto)?,
+        Demand::new(drives.config.num_experts),
+    );
+    demand.add_row(0..drives.config.num_experts, true);
+    experts.resize(Room { slots: 0, ring: 64 });
+    let mut best = 0.0_f64;
+    for layer in drives.config.expert_layers().take(4) {
+        let (started, mut delivery) = (Instant::now(), experts.deliver(layer, &demand)?);
+        while delivery.next_batch()?.is_some() {}
+        best = best.max(
+            (drives.config.num_experts * drives.pieces.expert_bytes()) as f64
+                / started.elapsed().as_secs_f64(),
+        );
+    }
+    Ok(best)
+}
+
+/// `rig` is large, small or cpu. Each case is a prompt's length, with `+decode` or without, or `sequences`.
+pub fn full(root: &Path, rig: &str, cases: &[&str]) -> Result<()> {
+    let (device, card_bytes) = match rig {
+        "large" => (DeviceChoice::Card(None), Some(80_000_000_000)),
+        "small" => (DeviceChoice::Card(None), Some(24_000_000_000)),
+        "cpu" => (DeviceChoice::Cpu, None),
+        _ => bail!("the rig is large, small or cpu"),
+    };
+    let locations = paced_drives(root)?;
+    let plan = |memory| {
+        Opened::new(
+            &locations,
+            Options { device, card_bytes, memory_bytes: Some(memory), ..Options::default() },
+        )?
+        .plan(0, false)
+    };
+    let mut planned = plan(MEMORY_BYTES)?;
+    if rig == "large" && !cases.contains(&"sequences") {
+        let cache_bytes =
+            planned.summary().all_slots() * Experts::slot_bytes(&planned.drives().config);
+        drop(planned);
+        planned = plan(MEMORY_BYTES + CACHE_BYTES as u64 - cache_bytes as u64)?;
+    }
+    let mut rig = Rig::load(planned, &locations)?;
+    for &case in cases {
+        match case.split_once('+') {
+            _ if case == "sequences" => return rig.sequences(128),
+            Some((length, "decode")) => rig.prompt(length.parse()?, true)?,
+            _ => rig.prompt(case.parse()?, false)?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,186 @@
+//! The card against the CPU. `cuda_` tests are small enough for the made-up driver of `tests/cuda`, and
+//! `card_` tests need a real card.
+
+use super::accuracy::assert_golden;
+use super::drafts::employ;
+use super::*;
+use crate::checkpoint::tests::assert_golden_shards;
+use crate::draft::scripted::Scripted;
+use crate::engine::card_plan::{CardPlan, DRIVER_BYTES};
+use crate::engine::memory::Load;
+use crate::kernels::testing::bits;
+
+fn on_card(spine: Precision) -> Options {
+    Options { device: DeviceChoice::Card(None), ..options(spine) }
+}
+
+/// Ceilings at which the card holds little of the spine, half, most and all.
+fn ceilings(config: &Config, spine: Precision, positions: usize) -> [Option<u64>; 4] {
+    let plan = |bytes: usize| CardPlan::new(config, spine, Some(bytes as u64), 1 << 40).ok();
+    let all = plan(1 << 39).unwrap().residency.card_bytes;
+    let least_for = |tenths: usize| {
+        let suits = |plan: CardPlan| {
+            plan.residency.card_bytes >= all / 10 * tenths
+                && plan.spare_bytes(Load { positions, other_bytes: 0 }, 1).is_some()
+        };
+        Some(memory::largest(1 << 39, |bytes| !plan(bytes).is_some_and(suits)) as u64 + 1)
+    };
+    [least_for(0), least_for(5), least_for(9), None]
+}
+
+fn assert_same_hashes(name: &str, root: &Path, length: usize, pass_rows: &[usize]) {
+    let prompt = random_ids(2, length);
+    for spine in SPINES {
+        let mut on_cpu =
+            load(root, Options { threads: Options::default().threads, ..options(spine) });
+        let (expected, ceilings) =
+            (logits_sha256(&mut on_cpu, &prompt), ceilings(on_cpu.config(), spine, length + 3));
+        drop(on_cpu);
+        for card_bytes in ceilings {
+            let mut engine = load(
+                root,
+                Options { card_bytes, threads: Options::default().threads, ..on_card(spine) },
+            );
+            let residency = engine.runner.plan.residency.clone();
+            for &rows in pass_rows {
+                engine.most_rows = rows;
+                let found = logits_sha256(&mut engine, &prompt);
+                let (on_card, on_host) = (residency.on_card.len(), residency.order.len());
+                println!(
+                    "{name} {spine:?}, {on_card} matrices on the card and {on_host} on the host, up to {rows} rows: {found}"
+                );
+                assert_eq!(found, expected);
+            }
+            let peak = engine.runner.processor.card().unwrap().peak_bytes();
+            assert!(
+                card_bytes.is_none_or(|ceiling| (DRIVER_BYTES + peak) as u64 <= ceiling),
+                "{peak} for {card_bytes:?}"
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a card"]
+fn cuda_no_split_or_pass_size_changes_the_hash_and_the_ceiling_holds() {
+    assert_same_hashes("miniature", write(miniature(), 1).path(), 137, &[4096, 13]);
+}
+
+#[test]
+#[ignore = "needs a real card"]
+fn card_matches_the_goldens_and_the_cpu() {
+    for name in ["tiny", "sparse"] {
+        let model = write(document(name), 1);
+        assert_golden(name, model.path(), on_card(Precision::Bf16));
+        assert_same_hashes(name, model.path(), 140, &[4096, 1, 3, 7, 17, 128]);
+        // Past a tile, and past one wave of attention.
+        assert_same_hashes(name, model.path(), 1300, &[4096]);
+    }
+    assert_golden("chat", write(document("chat"), 1).path(), on_card(Precision::Bf16));
+}
+
+#[test]
+#[ignore = "needs a real card, and SLICE to name a directory from `millrace synth --preset slice`"]
+fn slice_on_a_card_matches_its_goldens_and_the_cpu() {
+    let root = PathBuf::from(std::env::var_os("SLICE").unwrap());
+    assert_golden_shards("slice", &root);
+    assert_golden("slice", &root, on_card(Precision::Bf16));
+    assert_same_hashes("slice", &root, 40, &[4096, 7]);
+}
+
+#[test]
+#[ignore = "needs a card"]
+fn cuda_caches_add_up_and_hold_no_expert_twice() {
+    let (model, ids) = (write(miniature(), 1), random_ids(3, 16));
+    let expected = bits(&logits_alone(&mut load(model.path(), options(Precision::Int8)), &ids));
+    let counts = [[0, 0], [12, 0], [6, 6], [0, 12], [0, 22]].map(|[on_host, card_slots]| {
+        let mut engine = load(model.path(), on_card(Precision::Int8));
+        resize_cache(&mut engine, on_host);
+        engine.runner.experts.resize_on_card(card_slots);
+        let (mut start, mut found) = (fresh(&engine), Vec::new());
+        for id in ids.chunks(1) {
+            let (logits, mut sequences) = pass(&mut engine, vec![extension(start, id)]);
+            found.extend(bits(&logits[0]));
+            start = Start::From(sequences.remove(0));
+        }
+        assert_eq!(found, expected);
+        let [on_host, on_card, on_both] = engine.runner.experts.held();
+        assert!(on_card <= card_slots && on_both == 0 && on_host + on_card <= 22);
+        (on_host + on_card, engine.runner.experts.counts())
+    });
+    assert_eq!([counts[0].0, counts[1].0, counts[2].0, counts[3].0], [0, 12, 12, 12]);
+    assert!(counts[4].1.sent <= 22 && counts[2].1.sent < counts[1].1.sent, "{counts:?}");
+}
+
+#[test]
+#[ignore = "needs a card"]
+fn cuda_the_cpu_takes_experts_that_would_queue_and_a_trunk_streams_from_its_drive() {
+    let document = changed(miniature(), serde_json::json!({ "num_experts_per_token": 9 }));
+    let (model, ids) = (write(document, 1), random_ids(3, 30));
+    let mut on_cpu = load(model.path(), options(Precision::Int8));
+    let card_bytes = ceilings(on_cpu.config(), Precision::Int8, 30)[1];
+    let mut engine = load(model.path(), Options { card_bytes, ..on_card(Precision::Int8) });
+    resize_cache(&mut engine, 22);
+    engine.runner.experts.resize_on_card(0);
+    engine.runner.trunk.resize(0).unwrap();
+    for ids in [&ids[..], &ids[..2]] {
+        let before = engine.totals();
+        assert_eq!(bits(&logits_alone(&mut engine, ids)), bits(&logits_alone(&mut on_cpu, ids)));
+        let Totals { experts, trunk_bytes, .. } = engine.totals().since(&before);
+        assert!(trunk_bytes > 0 && experts.sent <= experts.hits + experts.reads);
+        assert!(ids.len() == 2 || experts.sent == 22, "a wide pass sends all");
+    }
+}
+
+#[test]
+#[ignore = "needs a card"]
+fn cuda_forks_and_drafts_give_the_cpus_bits_with_states_on_the_card_or_spilled() {
+    let (model, prompt) = (write(miniature(), 1), random_ids(4, 20));
+    let forks = |engine: &mut Engine| {
+        let transient =
+            |parent, ids| Extension { is_transient: true, ..extension(Start::ForkOf(parent), ids) };
+        let all = vec![
+            extension(fresh(engine), &prompt[..9]),
+            transient(0, &prompt[9..]),
+            transient(0, &prompt[..3]),
+            transient(2, &prompt[..1]),
+        ];
+        bits(&pass(engine, all).0.concat())
+    };
+    let mut on_cpu = load(model.path(), options(Precision::Int8));
+    let expected = generate(&mut on_cpu, request(&prompt, 16)).unwrap().answers.remove(0);
+    for state_bytes in [usize::MAX, 0] {
+        let mut engine = load(model.path(), on_card(Precision::Int8));
+        engine.runner.processor.card().unwrap().set_limits(1 << 30, state_bytes);
+        assert_eq!(forks(&mut engine), forks(&mut on_cpu));
+        let texts = vec![[prompt.clone(), expected.ids()].concat()];
+        employ(&mut engine, Scripted { texts, acceptance: 40 }, 5, true);
+        let reply = generate(&mut engine, request(&prompt, 16)).unwrap();
+        assert!(0 < reply.drafts.accepted && reply.drafts.accepted < reply.drafts.proposed);
+        assert_eq!(
+            reply.answers[0].end.as_ref().unwrap().logits_sha256,
+            expected.end.as_ref().unwrap().logits_sha256
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a card"]
+fn cuda_saved_states_move_between_card_and_cpu() {
+    let (model, prompt) = (write(miniature(), 1), random_ids(5, 60));
+    let expected = logits_sha256(&mut load(model.path(), options(Precision::Int8)), &prompt);
+    let saving = |options| Options { keeping: Keeping::Disk, ..options };
+    for (options, length, cached) in
+        [(on_card as fn(_) -> _, 20, 0), (options, 40, 19), (on_card, 60, 39)]
+    {
+        let reply = generate(
+            &mut load(model.path(), saving(options(Precision::Int8))),
+            request(&prompt[..length], 3),
+        )
+        .unwrap();
+        assert_eq!(reply.cached_tokens, cached);
+        assert!(
+            length < 60 || hex(&reply.answers[0].end.as_ref().unwrap().logits_sha256) == expected
+        );
+    }
+}

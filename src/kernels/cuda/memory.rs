@@ -1,0 +1,219 @@
+//! Memory that kernels can reach. It is taken and given back in the order of the compute queue, so
+//! it may be dropped while kernels that use it are still waiting.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Once};
+
+use anyhow::Result;
+use bytemuck::Pod;
+use cudarc::driver::sys as cu;
+
+use super::driver::{Argument, Driver, Queue, arguments};
+use crate::io::Pages;
+
+pub struct Memory {
+    pub(super) driver: Arc<Driver>,
+    /// Zero if the card has failed.
+    pub address: u64,
+    pub bytes: usize,
+    kind: Kind,
+}
+
+enum Kind {
+    Plain,
+    State,
+    /// A state for which the card has no room. Kernels reach it over the bus.
+    Spilled {
+        _pages: Pages,
+    },
+}
+
+impl Memory {
+    /// With any content.
+    pub fn new(driver: &Arc<Driver>, bytes: usize) -> Self {
+        let (mut address, stream) = (0, driver.stream(Queue::Compute));
+        // SAFETY: it writes one address.
+        driver.call("an allocation", || unsafe {
+            cu::cuMemAllocAsync(&mut address, bytes.max(1), stream)
+        });
+        #[cfg(test)]
+        {
+            let (held, peak) = &mut *driver.held_and_peak_bytes.lock().unwrap();
+            *held += bytes;
+            *peak = (*held).max(*peak);
+        }
+        Self { driver: Arc::clone(driver), address, bytes, kind: Kind::Plain }
+    }
+
+    pub fn floats(driver: &Arc<Driver>, count: usize) -> Self {
+        Self::new(driver, count * size_of::<f32>())
+    }
+
+    /// For a sequence's state. Only kernels may touch it, since it may not be on the card.
+    pub fn for_state(driver: &Arc<Driver>, floats: usize) -> Self {
+        let bytes = floats * size_of::<f32>();
+        let add = |held: usize| {
+            Some(held + bytes).filter(|&sum| sum <= driver.most_state_bytes.load(Relaxed))
+        };
+        if driver.state_bytes.fetch_update(Relaxed, Relaxed, add).is_ok() {
+            let mut memory = Self::new(driver, bytes);
+            memory.kind = Kind::State;
+            return memory;
+        }
+        Self::spilled(driver, bytes).unwrap_or_else(|error| {
+            driver.fail(format!(
+                "{} (for a state in the host's memory)",
+                error.to_string().replace('\n', " ")
+            ));
+            Self::new(driver, bytes)
+        })
+    }
+
+    fn spilled(driver: &Arc<Driver>, bytes: usize) -> Result<Self> {
+        let (mut pages, mut address) = (Pages::for_weights(bytes)?, 0);
+        pages.pin(|start, bytes| Pin::new(driver, start, bytes))?;
+        let start = pages.as_mut_ptr().cast();
+        // SAFETY: it writes one address.
+        driver.attempt(|| unsafe { cu::cuMemHostGetDevicePointer_v2(&mut address, start, 0) })?;
+        Ok(Self {
+            driver: Arc::clone(driver),
+            address,
+            bytes,
+            kind: Kind::Spilled { _pages: pages },
+        })
+    }
+
+    pub fn is_spilled(&self) -> bool {
+        matches!(self.kind, Kind::Spilled { .. })
+    }
+
+    /// `values` must not be pinned: the driver then copies them before it returns.
+    pub fn holding<T: Pod>(driver: &Arc<Driver>, values: &[T]) -> Self {
+        let memory = Self::new(driver, size_of_val(values));
+        memory.start_writing(0, bytemuck::cast_slice(values), Queue::Compute);
+        memory
+    }
+
+    /// If `bytes` are pinned, they should stay as they are until the queue has passed this point.
+    pub fn start_writing(&self, offset: usize, bytes: &[u8], queue: Queue) {
+        assert!(offset + bytes.len() <= self.bytes && !self.is_spilled());
+        let (to, stream) = (self.address + offset as u64, self.driver.stream(queue));
+        // SAFETY: the bytes are only read, and if that is later, their pin keeps them from the system.
+        self.driver.call("a copy", || unsafe {
+            cu::cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), stream)
+        });
+    }
+
+    /// All of it, once the compute queue has got here.
+    pub fn read<T: Pod>(&self) -> Result<Vec<T>> {
+        let mut values = vec![T::zeroed(); self.bytes / size_of::<T>()];
+        let (to, bytes) = (values.as_mut_ptr().cast(), size_of_val(&*values));
+        // SAFETY: it fills the vector, and a copy to memory that is not pinned is over when it returns.
+        self.driver.call("a copy", || unsafe {
+            cu::cuMemcpyDtoHAsync_v2(to, self.address, bytes, self.driver.stream(Queue::Compute))
+        });
+        self.driver.finish().map(|()| values)
+    }
+
+    #[must_use]
+    pub fn zeroed(self) -> Self {
+        let stream = self.driver.stream(Queue::Compute);
+        // The system has cleared a spilled one.
+        if !self.is_spilled() {
+            // SAFETY: the range is ours, and on the card.
+            self.driver.call("clearing", || unsafe {
+                cu::cuMemsetD32Async(self.address, 0, self.bytes / 4, stream)
+            });
+        }
+        self
+    }
+
+    /// The address of the f32 at `index`.
+    pub fn at(&self, index: usize) -> u64 {
+        self.address + (index * size_of::<f32>()) as u64
+    }
+
+    pub fn float_count(&self) -> usize {
+        self.bytes / size_of::<f32>()
+    }
+
+    /// Fills its start with `count` values.
+    pub fn copy_from(&self, from: u64, count: usize) {
+        self.driver.copy_rows((from, 0), (self.address, 0), 1, count);
+    }
+
+    /// A copy of its first `count` values that is on the card.
+    pub fn on_card(&self, count: usize) -> Self {
+        let copy = Self::floats(&self.driver, count);
+        copy.copy_from(self.address, count);
+        copy
+    }
+}
+
+impl Driver {
+    /// Each end is an address, and the values from one row to the next.
+    pub fn copy_rows(&self, from: (u64, usize), to: (u64, usize), rows: usize, width: usize) {
+        let count = rows * width;
+        assert!(u32::try_from(count).is_ok());
+        self.launch_over("copy_rows", count, arguments![from.0, from.1, to.0, to.1, width, count]);
+    }
+}
+
+impl From<&Memory> for Argument<'_> {
+    fn from(memory: &Memory) -> Self {
+        Self::Word(memory.address)
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if self.is_spilled() {
+            // Kernels may have yet to use it. Whoever needs their results hears of a failure.
+            let _ = self.driver.finish();
+            return;
+        }
+        if matches!(self.kind, Kind::State) {
+            self.driver.state_bytes.fetch_sub(self.bytes, Relaxed);
+        }
+        #[cfg(test)]
+        {
+            self.driver.held_and_peak_bytes.lock().unwrap().0 -= self.bytes;
+        }
+        let stream = self.driver.stream(Queue::Compute);
+        // SAFETY: the address is ours alone, and is freed after all work so far.
+        self.driver.call("freeing memory", || unsafe { cu::cuMemFreeAsync(self.address, stream) });
+    }
+}
+
+/// Keeps some of the host's pages in place, so that the card can read them by itself.
+struct Pin {
+    driver: Arc<Driver>,
+    start: usize,
+}
+
+impl Pin {
+    fn new(driver: &Arc<Driver>, start: *mut u8, bytes: usize) -> Result<Self> {
+        let flags = cu::CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: `Pages` drops its pin before it unmaps the range.
+        driver.attempt(|| unsafe { cu::cuMemHostRegister_v2(start.cast(), bytes, flags) })?;
+        Ok(Self { driver: Arc::clone(driver), start: start.expose_provenance() })
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let start = std::ptr::with_exposed_provenance_mut(self.start);
+        // SAFETY: this range was registered by us, once.
+        let _ = self.driver.attempt(|| unsafe { cu::cuMemHostUnregister(start) });
+    }
+}
+
+/// Makes copies from `pages` several times as fast. A refusal costs speed only.
+pub fn pin(driver: &Arc<Driver>, pages: &mut Pages) {
+    static NOTED: Once = Once::new();
+    if let Err(error) = pages.pin(|start, bytes| Pin::new(driver, start, bytes)) {
+        NOTED.call_once(|| {
+            tracing::warn!("cannot pin memory ({error}), so copies to the card are slower")
+        });
+    }
+}

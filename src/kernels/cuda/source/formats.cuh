@@ -1,0 +1,127 @@
+// How the operands of a product lie on the card.
+//
+// Lane 4g + t of a warp takes the weight rows 4g to 4g + 3 of a panel, and the columns 8t to 8t + 7
+// of a block: the even ones, then the odd ones. A block is stored lane by lane.
+
+// One lane's share of a block of weights.
+struct Fragment {
+    unsigned even[4], odd[4];
+    float scales[4];
+};
+
+struct Int8Block {
+    uint4 even[32], odd[32];
+    uint2 scales[8];
+
+    struct Loaded {
+        uint4 even, odd;
+        uint2 scales;
+    };
+
+    INLINE Loaded load() const {
+        return {__ldg(even + lane()), __ldg(odd + lane()), __ldg(scales + lane() / 4)};
+    }
+
+    static INLINE Fragment unpack(const Loaded& w) {
+        return {{w.even.x, w.even.y, w.even.z, w.even.w},
+                {w.odd.x, w.odd.y, w.odd.z, w.odd.w},
+                {f16_to_f32(w.scales.x), f16_to_f32(w.scales.x >> 16), f16_to_f32(w.scales.y),
+                 f16_to_f32(w.scales.y >> 16)}};
+    }
+};
+
+// Twice the values of the four E2M1 codes in the low 16 bits, a byte each.
+INLINE unsigned e2m1_x2(unsigned codes) {
+    unsigned positive = __byte_perm(0x03020100u, 0x0c080604u, codes & 0x7777);
+    unsigned negative = __byte_perm(0xfdfeff00u, 0xf4f8fafcu, codes & 0x7777);
+    return __byte_perm(positive, negative, 0x3210 | (codes >> 1 & 0x4444));
+}
+
+INLINE float half_scale(unsigned byte) {
+    float scale = __uint_as_float(max(byte << 23, 1u << 22));
+    return fmaf(scale, -0.5f, scale);
+}
+
+struct Mxfp4Block {
+    // A word for each of the lane's rows, with the even columns in its low half.
+    uint4 codes[32];
+    unsigned scales[8];
+
+    struct Loaded {
+        uint4 codes;
+        unsigned scales;
+    };
+
+    INLINE Loaded load() const { return {__ldg(codes + lane()), __ldg(scales + lane() / 4)}; }
+
+    static INLINE Fragment unpack(const Loaded& w) {
+        const unsigned words[4] = {w.codes.x, w.codes.y, w.codes.z, w.codes.w};
+        Fragment fragment;
+#pragma unroll
+        for (int row = 0; row < 4; row++) {
+            fragment.even[row] = e2m1_x2(words[row]);
+            fragment.odd[row] = e2m1_x2(words[row] >> 16);
+            fragment.scales[row] = half_scale(w.scales >> 8 * row & 255);
+        }
+        return fragment;
+    }
+
+    // For exact products, a block is widened by 128 threads: each makes one `part` of [column][row].
+    typedef uint2 Part;
+
+    INLINE Part load_part(int part) const {
+        return {__ldg((const unsigned*)codes + part), __ldg(scales + part / 16)};
+    }
+
+    static INLINE void widen(Part loaded, int part, float (*columns)[32]) {
+        int row = part / 16 * 4 + part % 4, first = part / 4 % 4 * 8;
+        float scale = half_scale(loaded.y >> part % 4 * 8 & 255);
+#pragma unroll
+        for (int odd = 0; odd < 2; odd++) {
+            unsigned integers = e2m1_x2(loaded.x >> 16 * odd);
+#pragma unroll
+            for (int at = 0; at < 4; at++)
+                columns[first + 2 * at + odd][row] = (float)(signed char)(integers >> 8 * at) * scale;
+        }
+    }
+};
+
+// 32 of the host's `Bf16Column`.
+struct Bf16Block {
+    uint4 words[128];
+
+    typedef uint4 Part;
+
+    INLINE Part load_part(int part) const { return __ldg(words + part); }
+
+    static INLINE void widen(Part w, int part, float (*columns)[32]) {
+        uint4* rows = (uint4*)columns[part / 4] + part % 4;
+        const unsigned HIGH = 0xffff0000u;
+        rows[0] = {w.x << 16, w.y << 16, w.z << 16, w.w << 16};
+        rows[4] = {w.x & HIGH, w.y & HIGH, w.z & HIGH, w.w & HIGH};
+    }
+};
+
+// One block of a group of eight activation rows, as 8-bit terms. They are stored [block][group].
+struct TermBlock {
+    // [row][t]: the even and the odd ones of the columns 8t to 8t + 7.
+    uint2 first[32];
+    // Negated if the row has a second term.
+    float first_scales[8];
+    // An absent second term is zeros with a scale of -0, which leaves any sum as it is.
+    float second_scales[8];
+    uint2 second[32];
+};
+
+// out[rows][outputs] = x times the weights, whose blocks are stored [panel][block].
+struct Product {
+    const void* weights;
+    const void* x;
+    float* out;
+    int rows, outputs;
+};
+
+// One launch does several.
+struct Products {
+    Product list[32];
+};

@@ -1,0 +1,113 @@
+//! What a sequence remembers, on the card or spilled to the host.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::driver::Driver;
+use super::memory::Memory;
+use super::rows::Rows;
+
+/// The most spare entries in a segment.
+const MOST_SPARE: usize = 64;
+
+pub struct DeltaState(pub(super) Memory);
+
+impl Clone for DeltaState {
+    fn clone(&self) -> Self {
+        let mut copy = Self(Memory::for_state(&self.0.driver, self.0.float_count()));
+        copy.clone_from(self);
+        copy
+    }
+
+    fn clone_from(&mut self, source: &Self) {
+        assert_eq!(self.0.bytes, source.0.bytes);
+        self.0.copy_from(source.0.address, source.0.float_count());
+    }
+}
+
+/// A sequence's entries in one attention layer, shared between forks without a copy.
+#[derive(Clone, Default)]
+pub struct History {
+    pub(super) segments: Vec<Segment>,
+    pub(super) width: usize,
+}
+
+#[derive(Clone)]
+pub(super) struct Segment {
+    pub positions: Range<usize>,
+    pub memory: Arc<Memory>,
+}
+
+impl History {
+    pub(super) fn positions(&self) -> usize {
+        self.segments.last().map_or(0, |last| last.positions.end)
+    }
+
+    /// Appends `rows` of all `parts`, end to end. A segment that a fork shares is never written again.
+    pub(super) fn append(&mut self, driver: &Arc<Driver>, parts: &[&Rows], mut rows: Range<usize>) {
+        self.width = parts.iter().map(|part| part.width).sum();
+        while !rows.is_empty() {
+            let own = self.segments.last().filter(|last| Arc::strong_count(&last.memory) == 1);
+            let (capacity, used) = own
+                .map_or((0, 0), |own| (own.memory.float_count() / self.width, own.positions.len()));
+            if capacity == used {
+                // Many forks never grow, so spare room comes by doubling.
+                let (entries, end) =
+                    (rows.len().max(MOST_SPARE.min(2 * capacity)), self.positions());
+                let memory = Arc::new(Memory::for_state(driver, entries * self.width));
+                self.segments.push(Segment { positions: end..end, memory });
+                continue;
+            }
+            let (count, last) = (rows.len().min(capacity - used), self.segments.len() - 1);
+            let (last, mut column) = (&mut self.segments[last], 0);
+            for part in parts {
+                let to = (last.memory.at(used * self.width + column), self.width);
+                driver.copy_rows((part.row(rows.start), part.width), to, count, part.width);
+                column += part.width;
+            }
+            last.positions.end += count;
+            rows.start += count;
+        }
+    }
+
+    pub(super) fn truncate(&mut self, positions: usize) {
+        self.segments
+            .truncate(self.segments.partition_point(|segment| segment.positions.start < positions));
+        if let Some(last) = self.segments.last_mut() {
+            last.positions.end = last.positions.end.min(positions);
+        }
+    }
+
+    /// A row for each.
+    pub(super) fn entries(&self, driver: &Arc<Driver>, positions: Range<usize>) -> Memory {
+        let out = Memory::floats(driver, positions.len() * self.width);
+        for Segment { positions: held, memory } in &self.segments {
+            let both = held.start.max(positions.start)..held.end.min(positions.end);
+            let at = |memory: &Memory, first: usize| {
+                (memory.at((both.start - first) * self.width), self.width)
+            };
+            if !both.is_empty() {
+                driver.copy_rows(
+                    at(memory, held.start),
+                    at(&out, positions.start),
+                    both.len(),
+                    self.width,
+                );
+            }
+        }
+        out
+    }
+
+    pub(super) fn distinct_entries<'a>(histories: impl Iterator<Item = &'a Self>) -> usize {
+        let mut seen = HashSet::new();
+        let entries = |history: &Self| -> usize {
+            // Once a segment has been seen, so have all before it.
+            let newest_first = history.segments.iter().rev();
+            let unseen =
+                newest_first.take_while(|segment| seen.insert(Arc::as_ptr(&segment.memory)));
+            unseen.map(|segment| segment.positions.len()).sum()
+        };
+        histories.map(entries).sum()
+    }
+}
