@@ -1,6 +1,5 @@
 //! A card on `slice`, and on `full` with made-up routes and four paced drives. `full` should be in tmpfs.
 
-use std::fs;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
@@ -9,28 +8,24 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 
-use crate::checkpoint::deltafin::EXPERTS;
 use crate::checkpoint::{Config, Pieces};
+use crate::drives;
 use crate::engine::{
     DeviceChoice, Engine, Event, Opened, Options, Planned, Request, Run, Service, Sink, Totals,
 };
 use crate::experts::{Demand, Experts, Room};
 use crate::install::Locations;
-use crate::io::Paces;
-use crate::io::reader::ReaderKind;
 use crate::kernels::Precision;
 use crate::kernels::testing::Random;
 use crate::model::{footprint, script};
 use crate::routes::{self, Route};
 use crate::text::Prompt;
 
-const DRIVES: usize = 4;
-const DRIVES_RATE: u64 = 36_000_000_000;
 const CACHE_BYTES: usize = 81_000_000_000;
 /// Of the host, where the cache's size is not given.
 const MEMORY_BYTES: u64 = 96_000_000_000;
 /// Decode steps in which the cache learns, and those that are timed.
-const STEPS: [usize; 2] = [16, 24];
+const STEPS: [usize; 2] = [12, 20];
 
 fn request(seed: u64, length: usize, max_new: usize) -> Request {
     let mut random = Random::new(seed);
@@ -95,28 +90,6 @@ pub fn slice(locations: &Locations) -> Result<()> {
     Ok(())
 }
 
-/// The model's own experts and mirrors of them, by hard links.
-fn paced_drives(root: &Path) -> Result<Locations> {
-    let (own, mirrors) = (
-        root.join(EXPERTS),
-        Vec::from_iter((1..DRIVES).map(|drive| root.join(format!("drive-{drive}")))),
-    );
-    for mirror in mirrors.iter().filter(|mirror| fs::create_dir(mirror).is_ok()) {
-        fs::read_dir(&own)?
-            .flatten()
-            .try_for_each(|file| fs::hard_link(file.path(), mirror.join(file.file_name())))?;
-    }
-    let limits = Vec::from_iter(
-        [own].into_iter().chain(mirrors.clone()).map(|path| (path, DRIVES_RATE / DRIVES as u64)),
-    );
-    Ok(Locations {
-        root: root.into(),
-        drives: mirrors,
-        paces: Paces::new(&limits)?,
-        ..Locations::default()
-    })
-}
-
 /// From now on, each pass's sequences take the next routes of so many made-up ones.
 fn follow_routes(config: &Config, sequences: usize, positions: usize) {
     let seeds = (positions..positions + sequences).into_par_iter();
@@ -150,19 +123,14 @@ struct Rig {
 }
 
 impl Rig {
-    fn load(planned: Planned, locations: &Locations) -> Result<Self> {
+    fn load(planned: Planned) -> Result<Self> {
         let (plan, config) = (planned.summary(), planned.drives().config.clone());
         let (expert_bytes, started) = (Pieces::new(&config).expert_bytes() as f64, Instant::now());
-        let bus = planned
-            .processor()
-            .card()
-            .map_or(Ok(f64::INFINITY), |card| card.rates().map(|rates| rates.bus))?;
-        let (on_card, drives) = (
-            plan.card.as_ref().map_or([0; 2], |card| [card.trunk_bytes, card.cache_slots]),
-            drives_rate(locations)?,
-        );
+        let [drives, bus] = limits(&planned)?;
+        let on_card =
+            plan.card.as_ref().map_or([0; 2], |card| [card.trunk_bytes, card.cache_slots]);
         println!(
-            "Drives {:.1} GB/s, bus {:.1} GB/s. Trunk {:.1} GB on the card and {:.1} on the host; cache {:.1} and {:.1}",
+            "Drives {:.1} GB/s, and the bus beside them {:.1} GB/s. Trunk {:.1} GB on the card and {:.1} on the host; cache {:.1} and {:.1}",
             drives / 1e9,
             bus / 1e9,
             on_card[0] as f64 / 1e9,
@@ -203,6 +171,12 @@ impl Rig {
                 sent / 1e9,
                 limits[1]
             );
+            let waits = last.since(&first).waits;
+            let [drives, bus] =
+                [waits.drives, waits.bus].map(|wait| 100.0 * wait.div_duration_f64(end - start));
+            println!(
+                "Of its time, {drives:.0} % is spent waiting for the drives and {bus:.0} % for the bus"
+            );
         }
         Ok(())
     }
@@ -233,25 +207,32 @@ impl Rig {
     }
 }
 
-/// Of reading whole layers, and doing nothing with them.
-fn drives_rate(locations: &Locations) -> Result<f64> {
-    let drives = crate::install::Install::open(locations)?.drives;
-    let (mut experts, mut demand) = (
-        Experts::new(Arc::clone(&drives), ReaderKind::Auto)?,
-        Demand::new(drives.config.num_experts),
+/// The best rate of reading whole layers and doing nothing with them; and that of the bus meanwhile, since
+/// the two share the host's memory.
+fn limits(planned: &Planned) -> Result<[f64; 2]> {
+    let drives = Arc::new(planned.drives().clone());
+    let mut experts = Experts::with_readers(
+        Arc::clone(&drives),
+        drives.list.iter().map(drives::reader).collect(),
     );
-    demand.add_row(0..drives.config.num_experts, true);
+    let (mut demand, count) = (Demand::new(drives.config.num_experts), drives.config.num_experts);
+    demand.add_row(0..count, true);
     experts.resize(Room { slots: 0, ring: 64 });
-    let mut best = 0.0_f64;
-    for layer in drives.config.expert_layers().take(4) {
+    let mut read = |layer| {
         let (started, mut delivery) = (Instant::now(), experts.deliver(layer, &demand)?);
         while delivery.next_batch()?.is_some() {}
-        best = best.max(
-            (drives.config.num_experts * drives.pieces.expert_bytes()) as f64
-                / started.elapsed().as_secs_f64(),
-        );
-    }
-    Ok(best)
+        anyhow::Ok((count * drives.pieces.expert_bytes()) as f64 / started.elapsed().as_secs_f64())
+    };
+    let rate = (1..4).try_fold(0.0, |best: f64, layer| read(layer).map(|rate| best.max(rate)))?;
+    let Some(card) = planned.processor().card() else { return Ok([rate, f64::INFINITY]) };
+    println!("{}: the bus alone moves {:.1} GB/s", card.name(), card.rates()?.bus / 1e9);
+    std::thread::scope(|scope| {
+        let bus = scope.spawn(|| card.rates());
+        while !bus.is_finished() {
+            read(4)?;
+        }
+        Ok([rate, bus.join().unwrap()?.bus])
+    })
 }
 
 /// `rig` is large, small or cpu. Each case is a prompt's length, with `+decode` or without, or `sequences`.
@@ -262,11 +243,17 @@ pub fn full(root: &Path, rig: &str, cases: &[&str]) -> Result<()> {
         "cpu" => (DeviceChoice::Cpu, None),
         _ => bail!("the rig is large, small or cpu"),
     };
-    let locations = paced_drives(root)?;
+    let locations = drives::locations(root)?;
     let plan = |memory| {
         Opened::new(
             &locations,
-            Options { device, card_bytes, memory_bytes: Some(memory), ..Options::default() },
+            Options {
+                device,
+                card_bytes,
+                memory_bytes: Some(memory),
+                made_up_reader: Some(drives::reader),
+                ..Options::default()
+            },
         )?
         .plan(0, false)
     };
@@ -277,7 +264,7 @@ pub fn full(root: &Path, rig: &str, cases: &[&str]) -> Result<()> {
         drop(planned);
         planned = plan(MEMORY_BYTES + CACHE_BYTES as u64 - cache_bytes as u64)?;
     }
-    let mut rig = Rig::load(planned, &locations)?;
+    let mut rig = Rig::load(planned)?;
     for &case in cases {
         match case.split_once('+') {
             _ if case == "sequences" => return rig.sequences(128),

@@ -18,6 +18,7 @@ mod library {
 }
 mod card;
 mod drafts;
+mod drives;
 mod jobs;
 #[allow(unused)]
 #[path = "../replay/routes.rs"]

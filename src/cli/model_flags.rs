@@ -126,6 +126,8 @@ impl ModelFlags {
             kernels: Kernels::choose(self.kernels)?,
             threads: self.threads.unwrap_or(usual.threads),
             reader: self.reader,
+            #[cfg(test)]
+            made_up_reader: None,
             memory_bytes: self.memory,
             device: self.device.parse::<DeviceChoice>()?,
             card_bytes: self.gpu_memory,

@@ -109,6 +109,8 @@ impl Report<'_> {
             "experts_sent": totals.experts.sent,
             "prefill_expert_reads": self.run.prefill_reads,
             "trunk_bytes": totals.trunk_bytes,
+            "drive_wait_s": totals.waits.drives.as_secs_f64(),
+            "bus_wait_s": totals.waits.bus.as_secs_f64(),
             "drives": Value::from_iter(self.drives.iter().map(drive)),
             "drafts_proposed": reply.drafts.proposed,
             "drafts_accepted": reply.drafts.accepted,

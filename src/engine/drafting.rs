@@ -104,7 +104,7 @@ impl Engine {
             return Ok(drafts);
         }
         let chosen = {
-            let embed = runner.trunk.embedder(runner.config().hidden_size);
+            let embed = runner.trunk.embedder();
             team.draft(
                 &Target { processor: &runner.processor, head: runner.model.head(), embed: &embed },
                 &contexts,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{Drafts, Engine, Event, Output, Reply, Request, Totals};
+use super::{Drafts, Engine, Event, Output, Reply, Request, Totals, Waits};
 
 /// A reply so far, with what it has cost.
 pub struct Run {
@@ -94,6 +94,10 @@ impl Totals {
             },
             experts: self.experts - earlier.experts,
             trunk_bytes: self.trunk_bytes - earlier.trunk_bytes,
+            waits: Waits {
+                drives: self.waits.drives - earlier.waits.drives,
+                bus: self.waits.bus - earlier.waits.bus,
+            },
         }
     }
 }

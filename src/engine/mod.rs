@@ -27,7 +27,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use crate::checkpoint::Config;
-use crate::experts::{Counts, DriveReport};
+use crate::experts::{Counts, DriveReport, Waits};
 use crate::install::Drive;
 use crate::kernels::Processor;
 use crate::model::Pass;
@@ -70,6 +70,7 @@ pub struct Totals {
     pub experts: Counts,
     /// Read after loading, because the trunk does not fit.
     pub trunk_bytes: u64,
+    pub waits: Waits,
 }
 
 struct Running {
@@ -111,7 +112,9 @@ impl Engine {
 
     pub fn totals(&self) -> Totals {
         let trunk_bytes = self.runner.trunk.bytes_read() - self.loaded_trunk_bytes;
-        Totals { experts: self.runner.experts.counts(), trunk_bytes, ..self.totals }
+        let (experts, waits) = (self.runner.experts.counts(), self.runner.experts.waits);
+        let waits = Waits { drives: waits.drives + self.runner.trunk_wait, ..waits };
+        Totals { experts, waits, trunk_bytes, ..self.totals }
     }
 
     pub fn drive_reports(&self) -> impl Iterator<Item = (&Drive, DriveReport)> {

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -27,6 +27,10 @@ use crate::kernels::{Cpu, Kernels, Precision, Processor};
 use crate::model::footprint;
 use crate::text::Vocabulary;
 
+/// How a benchmark models a drive.
+#[cfg(test)]
+type MadeUpReader = fn(&crate::install::Drive) -> Box<dyn crate::io::reader::Reader>;
+
 /// Of these, only `spine` changes a result.
 #[derive(Clone)]
 pub struct Options {
@@ -34,6 +38,8 @@ pub struct Options {
     pub kernels: Kernels,
     pub threads: usize,
     pub reader: ReaderKind,
+    #[cfg(test)]
+    pub made_up_reader: Option<MadeUpReader>,
     pub memory_bytes: Option<u64>,
     pub device: DeviceChoice,
     pub card_bytes: Option<u64>,
@@ -51,6 +57,8 @@ impl Default for Options {
             kernels: Kernels::fastest(),
             threads: std::thread::available_parallelism().map_or(1, usize::from),
             reader: ReaderKind::default(),
+            #[cfg(test)]
+            made_up_reader: None,
             memory_bytes: None,
             // Tests and benchmarks name the card if they want it.
             device: if cfg!(test) { DeviceChoice::Cpu } else { DeviceChoice::Auto },
@@ -257,7 +265,14 @@ impl Planned {
         let rows = plan.widest_pass(load).min(most_rows).min(load.positions);
         let (residency, kept) = (plan.residency.clone(), plan.split(load, rows).kept);
         let mut experts = Experts::new(Arc::clone(&install.drives), options.reader)?;
-        experts.card = processor.card().cloned();
+        #[cfg(test)]
+        if let Some(reader) = options.made_up_reader {
+            experts = Experts::with_readers(
+                Arc::clone(&install.drives),
+                install.drives.list.iter().map(reader).collect(),
+            );
+        }
+        processor.card().into_iter().for_each(|card| experts.send_to(Arc::clone(card)));
         let on_demand = install
             .streams_from
             .clone()
@@ -287,6 +302,7 @@ impl Planned {
             plan,
             room_for: (load, rows),
             usage_saved: Instant::now(),
+            trunk_wait: Duration::ZERO,
         };
         runner.make_room(load, rows)?;
         Arc::clone(runner.processor.cpu()).install(|| runner.experts.reserve(reads, &reserving))?;

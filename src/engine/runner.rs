@@ -26,6 +26,8 @@ pub struct Runner {
     /// What memory was last divided for: the load, and the rows of the pass.
     pub room_for: (Load, usize),
     pub usage_saved: Instant,
+    /// For matrices that stream.
+    pub trunk_wait: Duration,
 }
 
 impl Runner {
@@ -51,18 +53,15 @@ impl Runner {
     }
 
     pub fn start_pass(&self, extensions: Vec<Extension<Processor>>) -> Result<Pass<Processor>> {
-        Pass::new(
-            &self.model,
-            &self.processor,
-            extensions,
-            self.trunk.embedder(self.config().hidden_size),
-        )
+        Pass::new(&self.model, &self.processor, extensions, self.trunk.embedder())
     }
 
     /// One layer. After an error the pass is as it was, and may be advanced again.
     pub fn advance(&mut self, pass: &mut Pass<Processor>) -> Result<()> {
         self.upkeep()?;
+        let started = Instant::now();
         self.trunk.bring(pass.layers_done())?;
+        self.trunk_wait += started.elapsed();
         pass.advance(&self.model, &self.processor, &self.trunk.spine, &mut self.experts)
     }
 

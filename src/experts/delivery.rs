@@ -1,27 +1,32 @@
 //! One layer's experts for one pass, handed over as they become ready.
 
-use std::collections::VecDeque;
+use std::time::Instant;
 
 use anyhow::Result;
 
+use super::bus::Bus;
 use super::{Demand, Experts};
 use crate::checkpoint::ExpertId;
-use crate::kernels::{Card, Held, IN_TRANSIT, Transit};
+use crate::kernels::Held;
 
 /// Experts handed over at a time. Few, so that buffers go back to the drives soon.
 const BATCH: usize = 4;
+/// The most guesses that go to a card, since a real need may have to wait for them.
+const SENT_AHEAD: usize = 3;
 
 /// Dropping it cancels whatever it still waits for, so the store is sound after an error too.
 pub struct Delivery<'a> {
     store: &'a mut Experts,
     layer: usize,
+    wanted: Vec<bool>,
     /// For each expert, whether it stays in the host's cache afterwards, or in the card's.
     kept: Vec<bool>,
     kept_on_card: Vec<bool>,
     /// Those that are wanted and have yet to be lent or sent.
     cached: Vec<usize>,
     cached_on_card: Vec<usize>,
-    in_transit: VecDeque<(usize, Transit)>,
+    /// Of the next layer.
+    to_send_ahead: Vec<usize>,
     /// Experts that have yet to land.
     awaited: usize,
     /// The last batch, which the caller may still be using.
@@ -50,6 +55,11 @@ impl<'a> Delivery<'a> {
         store.counts.hits += cached.len() as u64;
         let (cached_on_card, mut cached): (Vec<_>, Vec<_>) =
             cached.into_iter().partition(|&expert| is_on_card(expert));
+        store.bus.iter_mut().for_each(|bus| bus.turn_to(layer));
+        let is_sent = Vec::from_iter(
+            (0..kept.len()).map(|expert| store.bus.as_ref().is_some_and(|bus| bus.carries(expert))),
+        );
+        cached.retain(|&expert| !is_sent[expert]);
         // Taken from the end: those about to be evicted go first, and free their buffers.
         cached.sort_by_key(|&expert| !kept[expert]);
         shelf.evict_from_card(|expert| !kept_on_card[expert] && !demand.wants(expert));
@@ -58,7 +68,9 @@ impl<'a> Delivery<'a> {
         let mut vacant = slots.saturating_sub(kept.iter().filter(|&&kept| kept).count());
         let shelf = &mut store.shelves[layer];
         store.fetcher.with(|scheduler| {
-            shelf.evict(&mut scheduler.buffers, |expert| !kept[expert] && !demand.wants(expert));
+            shelf.evict(&mut scheduler.buffers, |expert| {
+                !kept[expert] && !demand.wants(expert) && !is_sent[expert]
+            });
             for (index, buffer) in scheduler.need(&wishes) {
                 // A wrong guess is better than an empty slot.
                 let ExpertId { layer: guessed, number } = store.drives.config.expert_at(index);
@@ -71,17 +83,27 @@ impl<'a> Delivery<'a> {
                 }
             }
         });
-        Self {
+        let mut delivery = Self {
             store,
             layer,
+            wanted: (0..kept.len()).map(|expert| demand.wants(expert)).collect(),
             kept,
             kept_on_card,
             cached,
             cached_on_card,
-            in_transit: VecDeque::new(),
+            to_send_ahead: Vec::new(),
             awaited: missing.len(),
             lent: Vec::new(),
-        }
+        };
+        // The caller has other work before it asks for the first batch.
+        delivery.with_bus(|delivery, bus| {
+            while !bus.is_full()
+                && let Some(expert) = delivery.cached.pop()
+            {
+                delivery.send(bus, layer, expert);
+            }
+        });
+        delivery
     }
 
     /// Reads ahead into the next layer, if that may pay in a pass of `rows`. Only then is `guess`
@@ -90,8 +112,17 @@ impl<'a> Delivery<'a> {
         let (store, next) = (&mut *self.store, self.layer + 1);
         let Some(shelf) = store.shelves.get(next) else { return };
         let cached = Vec::from_iter((0..shelf.experts.len()).map(|expert| shelf.has(expert)));
-        if cached.contains(&false) && store.lookahead.wants(next, rows) {
-            let mut likeliest = store.lookahead.choose(next, &guess(), &cached);
+        let may_send =
+            store.bus.is_some() && rows == 1 && shelf.experts.iter().any(Option::is_some);
+        if (may_send || cached.contains(&false)) && store.lookahead.wants(next, rows) {
+            let guessed = guess();
+            let likely = guessed
+                .iter()
+                .filter(|_| may_send)
+                .flat_map(|row| store.lookahead.likely(next, row));
+            self.to_send_ahead =
+                likely.filter(|&expert| shelf.experts[expert].is_some()).take(SENT_AHEAD).collect();
+            let mut likeliest = store.lookahead.choose(next, &guessed, &cached);
             likeliest.truncate(store.room.ring);
             let mut wishes = store.wishes(next, &likeliest);
             // A guess is no reason to tell a host anything.
@@ -110,9 +141,7 @@ impl<'a> Delivery<'a> {
         for &expert in lent.iter().filter(|&&expert| !self.kept_on_card[expert]) {
             self.store.shelves[self.layer].on_card[expert] = None;
         }
-        if let Some(card) = self.store.card.clone() {
-            self.lend_on(&card)?;
-        } else {
+        if self.with_bus(Self::lend_by).transpose()?.is_none() {
             while self.lent.len() < BATCH
                 && let Some(expert) = self.next_on_host(self.lent.is_empty())?
             {
@@ -132,8 +161,10 @@ impl<'a> Delivery<'a> {
 
     /// Arrivals first, since they hold buffers that further reads are waiting for.
     fn next_on_host(&mut self, may_wait: bool) -> Result<Option<usize>> {
+        let started = Instant::now();
         let landed =
             (self.awaited > 0).then(|| self.store.fetcher.next(may_wait && self.cached.is_empty()));
+        self.store.waits.drives += started.elapsed();
         let Some((index, outcome)) = landed.flatten() else { return Ok(self.cached.pop()) };
         let number = self.store.drives.config.expert_at(index).number;
         self.store.shelves[self.layer].experts[number] = Some(outcome?);
@@ -142,51 +173,66 @@ impl<'a> Delivery<'a> {
         Ok(Some(number))
     }
 
-    /// Keeps the bus busy and lends what has crossed it. In a narrow pass, the CPU gets an expert that
-    /// would have to queue.
-    fn lend_on(&mut self, card: &Card) -> Result<()> {
+    /// Keeps the bus busy and lends what has crossed it, or what the CPU would finish sooner.
+    fn lend_by(&mut self, bus: &mut Bus) -> Result<()> {
+        bus.learn();
         self.lent.append(&mut self.cached_on_card);
         loop {
-            while self.in_transit.front().is_some_and(|(_, transit)| transit.has_arrived()) {
-                self.receive(card);
+            while bus.has_arrival() {
+                self.receive(bus);
             }
-            while self.in_transit.len() < IN_TRANSIT
-                && let Some(expert) =
-                    self.next_on_host(self.lent.is_empty() && self.in_transit.is_empty())?
-            {
-                let buffer =
-                    self.store.shelves[self.layer].experts[expert].as_mut().expect("it has landed");
-                buffer.pages_mut().for_each(|pages| card.pin(pages));
-                self.in_transit
-                    .push_back((expert, card.send(&buffer.view(&self.store.drives.pieces))));
-                self.store.counts.sent += 1;
+            while let Some(expert) = self.next_on_host(self.lent.is_empty() && bus.is_idle())? {
+                if bus.is_slower_than_cpu() && !self.kept_on_card[expert] {
+                    bus.leave_to_cpu();
+                    self.lent.push(expert);
+                    return Ok(());
+                }
+                if bus.is_full() {
+                    self.cached.push(expert);
+                    break;
+                }
+                self.send(bus, self.layer, expert);
             }
-            if !self.lent.is_empty() || self.in_transit.is_empty() {
+            if !self.lent.is_empty() || bus.is_idle() {
                 return Ok(());
             }
-            let is_queueing = self.in_transit.len() == IN_TRANSIT && card.cpu_keeps_up();
-            match if is_queueing { self.next_on_host(false)? } else { None } {
-                Some(expert) if !self.kept_on_card[expert] => self.lent.push(expert),
-                passed_over => {
-                    self.cached.extend(passed_over);
-                    self.receive(card);
-                }
-            }
+            self.receive(bus);
         }
     }
 
-    /// Waits for the oldest in transit.
-    fn receive(&mut self, card: &Card) {
-        let (expert, transit) = self.in_transit.pop_front().expect("one is in transit");
-        self.store.shelves[self.layer].on_card[expert] = Some(card.receive(transit));
-        self.lent.push(expert);
+    fn send(&mut self, bus: &mut Bus, layer: usize, expert: usize) {
+        let buffer = self.store.shelves[layer].experts[expert].as_mut().expect("it is on the host");
+        bus.send(expert, buffer, &self.store.drives.pieces);
+        self.store.counts.sent += 1;
+    }
+
+    fn receive(&mut self, bus: &mut Bus) {
+        let started = Instant::now();
+        if let Some((expert, on_card)) = bus.receive().filter(|(expert, _)| self.wanted[*expert]) {
+            self.store.shelves[self.layer].on_card[expert] = Some(on_card);
+            self.lent.push(expert);
+        }
+        self.store.waits.bus += started.elapsed();
+    }
+
+    /// Does nothing without a card.
+    fn with_bus<R>(&mut self, work: impl FnOnce(&mut Self, &mut Bus) -> R) -> Option<R> {
+        let mut bus = self.store.bus.take()?;
+        let result = work(self, &mut bus);
+        self.store.bus = Some(bus);
+        Some(result)
     }
 }
 
 impl Drop for Delivery<'_> {
     fn drop(&mut self) {
-        // Copies end before their buffers are reused.
-        self.in_transit.clear();
+        // The bus would otherwise be idle until the next layer's routes are known.
+        self.with_bus(|delivery, bus| {
+            bus.turn_to(delivery.layer + 1);
+            for expert in std::mem::take(&mut delivery.to_send_ahead) {
+                delivery.send(bus, delivery.layer + 1, expert);
+            }
+        });
         if self.awaited > 0 {
             self.store.cancel_reads();
         }

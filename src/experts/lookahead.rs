@@ -12,6 +12,10 @@ const LEARNING: f32 = 0.1;
 /// A layer that is not trusted is still guessed at, without reading, once in so many passes.
 const RETRY_PASSES: u32 = 8;
 
+fn chance(rank: usize, ranks: usize) -> f32 {
+    CHANCES[0] * (CHANCES[1] / CHANCES[0]).powf(rank as f32 / (ranks - 1).max(1) as f32)
+}
+
 pub struct Lookahead {
     /// For each layer: right guesses over those that `CHANCES` expected.
     trust: Vec<f32>,
@@ -51,8 +55,7 @@ impl Lookahead {
         let mut unneeded = vec![[1.0_f32; 2]; cached.len()];
         for row in rows {
             for (rank, &expert) in row.iter().enumerate() {
-                let place = rank as f32 / (row.len() - 1).max(1) as f32;
-                let chance = CHANCES[0] * (CHANCES[1] / CHANCES[0]).powf(place);
+                let chance = chance(rank, row.len());
                 unneeded[expert][0] *= 1.0 - chance;
                 unneeded[expert][1] *= 1.0 - (self.trust[layer] * chance).min(0.96);
             }
@@ -67,6 +70,14 @@ impl Lookahead {
         ));
         guessed.retain(|&expert| 1.0 - unneeded[expert][1] >= self.least_chance);
         guessed
+    }
+
+    /// Those of one row's guesses that are right more often than not.
+    pub fn likely(&self, layer: usize, row: &[usize]) -> impl Iterator<Item = usize> {
+        let is_likely = move |(rank, _): &(usize, &usize)| {
+            self.trust[layer].min(1.0) * chance(*rank, row.len()) > 0.5
+        };
+        row.iter().enumerate().take_while(is_likely).map(|(_, &expert)| expert)
     }
 
     /// Compares the last guesses with what `layer` really needs.

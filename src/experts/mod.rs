@@ -1,6 +1,7 @@
 //! The routed experts: a cache for each layer, on the card and on the host, in front of the drives.
 
 mod buffers;
+mod bus;
 mod delivery;
 mod fetcher;
 mod lookahead;
@@ -11,6 +12,7 @@ mod worth;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use anyhow::Result;
 use rayon::prelude::*;
@@ -21,6 +23,7 @@ use crate::install::download::OnDemand;
 use crate::io::reader::{self, Reader, ReaderKind};
 use crate::kernels::{Card, CardExpert};
 use buffers::{Buffer, Buffers};
+use bus::Bus;
 pub use delivery::Delivery;
 use fetcher::Fetcher;
 use lookahead::Lookahead;
@@ -39,6 +42,14 @@ pub struct Counts {
     pub hits: u64,
     /// Experts copied to the card.
     pub sent: u64,
+}
+
+/// Time in which the computing thread had nothing to do.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Waits {
+    pub drives: Duration,
+    /// For copies to the card.
+    pub bus: Duration,
 }
 
 /// How many experts may be in memory.
@@ -87,6 +98,8 @@ impl Shelf {
 }
 
 pub struct Experts {
+    /// First, so that its copies end before their buffers go.
+    bus: Option<Bus>,
     drives: Arc<Drives>,
     fetcher: Fetcher,
     /// Fetches what no drive has.
@@ -94,11 +107,10 @@ pub struct Experts {
     reader_name: &'static str,
     shelves: Vec<Shelf>,
     room: Room,
-    /// Where experts are sent to be used.
-    pub card: Option<Arc<Card>>,
     card_slots: usize,
     lookahead: Lookahead,
     counts: Counts,
+    pub waits: Waits,
     /// By expert index: how often each was chosen since [`Experts::take_choices`].
     choices: Vec<u32>,
 }
@@ -126,10 +138,11 @@ impl Experts {
             on_demand: None,
             shelves: (0..config.num_hidden_layers).map(shelf).collect(),
             room,
-            card: None,
+            bus: None,
             card_slots: 0,
             lookahead: Lookahead::new(config.num_hidden_layers),
             counts: Counts::default(),
+            waits: Waits::default(),
             choices: vec![0; config.expert_count()],
             drives,
         };
@@ -199,6 +212,7 @@ impl Experts {
     /// What no longer fits goes back to the system.
     pub fn resize(&mut self, room: Room) {
         let before = std::mem::replace(&mut self.room, room);
+        self.bus.iter_mut().for_each(Bus::clear);
         self.fetcher.with(|scheduler| scheduler.buffers.limit(room.slots + room.ring));
         if room.ring < before.ring {
             self.cancel_reads();
@@ -209,6 +223,11 @@ impl Experts {
                 shelf.worth.keep(self.slots_of(layer), |expert| shelf.experts[expert].is_some());
             self.evict(layer, |expert| !kept[expert]);
         }
+    }
+
+    /// From now on, experts go there to be used.
+    pub fn send_to(&mut self, card: Arc<Card>) {
+        self.bus = Some(Bus::new(card));
     }
 
     pub fn resize_on_card(&mut self, slots: usize) {
@@ -229,7 +248,7 @@ impl Experts {
             let mut made = std::iter::from_fn(|| scheduler.buffers.make()).take(count);
             outcome = made.try_for_each(|buffer| buffer.map(|buffer| buffers.push(buffer)));
         });
-        let card = &self.card;
+        let card = self.bus.as_ref().map(|bus| &bus.card);
         let (done, total) = (AtomicUsize::new(0), buffers.len());
         buffers.par_iter_mut().for_each(|buffer| {
             for pages in buffer.pages_mut() {

@@ -31,13 +31,21 @@ pub struct Watched<T> {
 
 impl<T: Send + 'static> Watched<T> {
     pub fn start(work: impl FnOnce(&Pulse) -> T + Send + 'static) -> Result<Self> {
+        let (watched, work) = Self::of(work);
+        let thread = thread::Builder::new().name("watched".into());
+        thread
+            .spawn(work)
+            .context("cannot start a thread; raise the process limit")
+            .map(|_| watched)
+    }
+
+    /// With the work, for a thread that exists already.
+    pub fn of(
+        work: impl FnOnce(&Pulse) -> T + Send + 'static,
+    ) -> (Self, impl FnOnce() + Send + 'static) {
         let ((sender, result), pulse) = (mpsc::channel(), Pulse::default());
         let beats = pulse.clone();
-        thread::Builder::new()
-            .name("watched".into())
-            .spawn(move || sender.send(work(&beats)).ok())
-            .context("cannot start a thread; raise the process limit")?;
-        Ok(Self { result, pulse })
+        (Self { result, pulse }, move || _ = sender.send(work(&beats)))
     }
 
     /// `None` if the work has been silent for [`PATIENCE`].

@@ -100,12 +100,13 @@ pub trait Device: Sync {
     where
         Self::History: 'a;
 
-    /// Each row's choice of experts, best first. Fails if a score is not finite.
+    /// Each row's choice of experts, best first. Fails if a score is not finite. A back end may call
+    /// `meanwhile` first, if the products that it asks for would only be queued.
     fn route(
         &self,
-        logits: &Self::Rows,
-        bias: &Self::Vector,
-        rule: Routing,
+        router: &Router<&Self::Matrix, &Self::Vector>,
+        x: &Self::Rows,
+        meanwhile: impl FnOnce(),
     ) -> Result<Vec<Vec<Choice>>>;
     /// Applies each expert to its rows of `inputs`, and writes each result to that row of `outputs`,
     /// at the place of the expert's rank.
@@ -209,6 +210,14 @@ pub struct Past<'a, History> {
     pub entries: &'a History,
     pub index_keys: &'a History,
     pub positions: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Router<Matrix, Vector> {
+    /// Exact, and on the device.
+    pub gate: Matrix,
+    pub bias: Vector,
+    pub rule: Routing,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::cuda::{self, Card, Weights};
 use super::{
     Choice, Cpu, DeltaInputs, DeltaShape, DeltaWeights, Device, ExpertWork, IndexQueries, Matrix,
-    Past, Queries, Routing, Situ, cpu,
+    Past, Queries, Router, Situ, cpu,
 };
 
 pub enum Either<OnCpu, OnCard> {
@@ -135,9 +135,11 @@ impl Processor {
     }
 
     /// A matrix that stays in the host's memory, even if there is a card.
-    pub fn host_matrix(&self, mut packed: Matrix) -> Weights {
-        self.card().inspect(|card| card.pin(packed.pages_mut()));
-        Weights::Host(packed)
+    pub fn host_matrix(&self, packed: Matrix) -> Weights {
+        match self {
+            Self::Cpu(_) => Weights::Host(packed),
+            Self::Card(card) => card.host_matrix(packed),
+        }
     }
 
     /// The product of `weights` with the rows of a drafter's `cpu`.
@@ -326,8 +328,25 @@ impl Device for Processor {
         either!(self, |d, side| d.distinct_entries(histories.map(side::history)))
     }
 
-    fn route(&self, logits: &Rows, bias: &Vector, rule: Routing) -> Result<Vec<Vec<Choice>>> {
-        either!(self, |d, side| d.route(side::of(logits), side::of(bias), rule))
+    fn route(
+        &self,
+        router: &Router<&Weights, &Vector>,
+        x: &Rows,
+        meanwhile: impl FnOnce(),
+    ) -> Result<Vec<Vec<Choice>>> {
+        let Router { gate, bias, rule } = *router;
+        match self {
+            Self::Cpu(cpu) => cpu.route(
+                &Router { gate: on_host(gate), bias: on_cpu::of(bias), rule },
+                on_cpu::of(x),
+                meanwhile,
+            ),
+            Self::Card(card) => card.route(
+                &Router { gate, bias: on_card::of(bias), rule },
+                on_card::of(x),
+                meanwhile,
+            ),
+        }
     }
 
     fn apply_experts(&self, experts: &[ExpertWork], inputs: &[&Rows], outputs: &mut [&mut Rows]) {

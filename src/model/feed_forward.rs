@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::source::Weights;
 use super::spine::{Slot, Spine};
 use crate::experts::{Demand, Experts};
-use crate::kernels::{Assignment, Choice, Device, ExpertWork, Precision, Routing, Situ};
+use crate::kernels::{Assignment, Choice, Device, ExpertWork, Precision, Router, Routing, Situ};
 
 pub struct Mlp {
     gate_proj: Slot,
@@ -85,8 +85,10 @@ impl<D: Device> Moe<D> {
         })
     }
 
-    pub fn route(&self, d: &D, x: &D::Rows) -> Result<Vec<Vec<Choice>>> {
-        d.route(&d.linear(&self.gate, x), &self.e_score_correction_bias, self.routing)
+    pub fn route(&self, d: &D, x: &D::Rows, meanwhile: impl FnOnce()) -> Result<Vec<Vec<Choice>>> {
+        let router =
+            Router { gate: &self.gate, bias: &self.e_score_correction_bias, rule: self.routing };
+        d.route(&router, x, meanwhile)
     }
 
     /// Takes all tiles of a pass, so that each expert is read once for all its rows. The results
@@ -98,10 +100,20 @@ impl<D: Device> Moe<D> {
         Tiles { count, input, last_rows, guess }: Tiles<D>,
         experts: &mut Experts,
     ) -> Result<impl Iterator<Item = D::Rows> + use<'a, D>> {
+        let Mlp { gate_proj, up_proj, .. } = self.shared_experts;
+        let unrouted = |x: &D::Rows| {
+            let [z, gate, up] = d.linear_each(
+                [self.routed_expert_down_proj, gate_proj, up_proj].map(|slot| &w[slot]),
+                x,
+            );
+            (z, self.shared_experts.finish(d, w, gate, &up))
+        };
         // A pass of several tiles makes their inputs twice rather than hold them.
-        let only = (count == 1).then(|| input(0));
-        let route =
-            |tile| only.as_ref().map_or_else(|| self.route(d, &input(tile)), |x| self.route(d, x));
+        let (only, mut early) = ((count == 1).then(|| input(0)), None);
+        let route = |tile| match &only {
+            Some(x) => self.route(d, x, || early = Some(unrouted(x))),
+            None => self.route(d, &input(tile), || {}),
+        };
         let choices = (0..count).map(route).collect::<Result<Vec<_>>>()?;
         #[cfg(test)]
         let (choices, guess) = super::script::follow(self.layer, choices, last_rows, guess);
@@ -118,16 +130,10 @@ impl<D: Device> Moe<D> {
         let assignments = self.assign(&choices);
 
         // All that needs no routed expert runs while the reads are in flight.
-        let Mlp { gate_proj, up_proj, .. } = self.shared_experts;
-        let unrouted = |x: D::Rows| {
-            let [z, gate, up] = d.linear_each(
-                [self.routed_expert_down_proj, gate_proj, up_proj].map(|slot| &w[slot]),
-                &x,
-            );
-            (z, self.shared_experts.finish(d, w, gate, &up))
+        let (z, shared): (Vec<_>, Vec<_>) = match only {
+            Some(x) => [early.unwrap_or_else(|| unrouted(&x))].into_iter().unzip(),
+            None => (0..count).map(|tile| unrouted(&input(tile))).unzip(),
         };
-        let (z, shared): (Vec<_>, Vec<_>) =
-            only.into_iter().chain((0..count).map(input)).take(count).map(unrouted).unzip();
         let mut outputs: Vec<_> = choices
             .iter()
             .map(|tile| d.zeros(tile.len(), self.routing.top_k * self.latent))

@@ -214,7 +214,8 @@ impl<D: Device> Pass<D> {
                         ..
                     }) => {
                         // What goes wrong here is reported by the real routing.
-                        next.route(d, &tap.read(d, &self.tiles[0].stream)).unwrap_or_default()
+                        next.route(d, &tap.read(d, &self.tiles[0].stream), || {})
+                            .unwrap_or_default()
                     }
                     _ => Vec::new(),
                 };

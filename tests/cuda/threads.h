@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <vector>
@@ -144,7 +145,8 @@ static void multiply_8x8x16(int2& c, unsigned a, unsigned b) {
     }
 }
 
-static unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+static unsigned pick_bytes(unsigned low, unsigned high, unsigned selectors) {
+    if (selectors & 0x8888) abort();
     unsigned out = 0;
     for (int at = 0; at < 4; at++) out |= ((low | (uint64_t)high << 32) >> 8 * (selectors >> 4 * at & 7) & 255) << 8 * at;
     return out;

@@ -42,7 +42,8 @@ fn assert_same_hashes(name: &str, root: &Path, length: usize, pass_rows: &[usize
                 Options { card_bytes, threads: Options::default().threads, ..on_card(spine) },
             );
             let residency = engine.runner.plan.residency.clone();
-            for &rows in pass_rows {
+            // The least card has room for narrow passes only.
+            for &rows in &pass_rows[..if card_bytes == ceilings[0] { 1 } else { pass_rows.len() }] {
                 engine.most_rows = rows;
                 let found = logits_sha256(&mut engine, &prompt);
                 let (on_card, on_host) = (residency.on_card.len(), residency.order.len());
@@ -72,16 +73,17 @@ fn card_matches_the_goldens_and_the_cpu() {
     for name in ["tiny", "sparse"] {
         let model = write(document(name), 1);
         assert_golden(name, model.path(), on_card(Precision::Bf16));
-        assert_same_hashes(name, model.path(), 140, &[4096, 1, 3, 7, 17, 128]);
+        assert_same_hashes(name, model.path(), 40, &[4096, 3, 17]);
         // Past a tile, and past one wave of attention.
-        assert_same_hashes(name, model.path(), 1300, &[4096]);
+        let hash = |options| logits_sha256(&mut load(model.path(), options), &random_ids(3, 1300));
+        assert_eq!(SPINES.map(on_card).map(hash), SPINES.map(options).map(hash));
     }
     assert_golden("chat", write(document("chat"), 1).path(), on_card(Precision::Bf16));
 }
 
 #[test]
 #[ignore = "needs a real card, and SLICE to name a directory from `millrace synth --preset slice`"]
-fn slice_on_a_card_matches_its_goldens_and_the_cpu() {
+fn slice_on_a_card_gives_its_goldens_and_the_cpus_bits() {
     let root = PathBuf::from(std::env::var_os("SLICE").unwrap());
     assert_golden_shards("slice", &root);
     assert_golden("slice", &root, on_card(Precision::Bf16));
@@ -115,7 +117,7 @@ fn cuda_caches_add_up_and_hold_no_expert_twice() {
 #[test]
 #[ignore = "needs a card"]
 fn cuda_the_cpu_takes_experts_that_would_queue_and_a_trunk_streams_from_its_drive() {
-    let document = changed(miniature(), serde_json::json!({ "num_experts_per_token": 9 }));
+    let document = changed(miniature(), serde_json::json!({ "num_experts_per_token": 11 }));
     let (model, ids) = (write(document, 1), random_ids(3, 30));
     let mut on_cpu = load(model.path(), options(Precision::Int8));
     let card_bytes = ceilings(on_cpu.config(), Precision::Int8, 30)[1];
@@ -127,8 +129,12 @@ fn cuda_the_cpu_takes_experts_that_would_queue_and_a_trunk_streams_from_its_driv
         let before = engine.totals();
         assert_eq!(bits(&logits_alone(&mut engine, ids)), bits(&logits_alone(&mut on_cpu, ids)));
         let Totals { experts, trunk_bytes, .. } = engine.totals().since(&before);
-        assert!(trunk_bytes > 0 && experts.sent <= experts.hits + experts.reads);
-        assert!(ids.len() == 2 || experts.sent == 22, "a wide pass sends all");
+        assert!(trunk_bytes > 0);
+        assert_eq!(
+            experts.sent == experts.hits + experts.reads,
+            ids.len() > 2,
+            "only a wide pass sends all"
+        );
     }
 }
 

@@ -12,7 +12,8 @@ use super::int8_store::Int8Store;
 use crate::checkpoint::{Checkpoint, Config, tensors};
 use crate::install::Install;
 use crate::io::{DirectFile, Extent, Paces, Pages, Pulse, Watched, silent_drive};
-use crate::kernels::{Kernels, Matrix, PANEL, Precision};
+use crate::kernels::math::largest_magnitude;
+use crate::kernels::{Kernels, Matrix, PANEL, Precision, bf16_to_f32};
 use crate::model::{Source, footprint};
 
 /// Just under two huge pages.
@@ -92,16 +93,18 @@ impl Loader {
     fn watch<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self, &Pulse) -> T + Send + 'static,
-    ) -> Result<Watched<T>> {
+    ) -> Watched<T> {
         let loader = Arc::clone(self);
-        Watched::start(move |pulse| loader.threads.install(|| work(&loader, pulse)))
+        let (watched, work) = Watched::of(move |pulse| work(&loader, pulse));
+        self.threads.spawn(work);
+        watched
     }
 
     fn wait<T: Send + 'static>(&self, watched: Watched<Result<T>>) -> Result<T> {
         watched.wait().unwrap_or_else(|| Err(silent_drive(self.checkpoint.directory())))
     }
 
-    pub fn start(self: &Arc<Self>, orders: Vec<Order>) -> Result<Loading> {
+    pub fn start(self: &Arc<Self>, orders: Vec<Order>) -> Loading {
         let load = |loader: &Self, pulse: &Pulse| {
             let fill = |(name, mut matrix): Order| {
                 let is_new = loader.fill(&name, &mut matrix, pulse)?;
@@ -109,7 +112,7 @@ impl Loader {
             };
             orders.into_par_iter().with_max_len(1).map(fill).collect()
         };
-        self.watch(load).map(Loading)
+        Loading(self.watch(load))
     }
 
     /// Waits for the matrices, and stores the int8 ones that had to be made.
@@ -122,7 +125,7 @@ impl Loader {
     }
 
     pub fn load(self: &Arc<Self>, name: &str) -> Result<Matrix> {
-        Ok(self.finish(self.start(vec![self.order(name)?])?)?.remove(0))
+        Ok(self.finish(self.start(vec![self.order(name)?]))?.remove(0))
     }
 
     fn store_of(&self, matrix: &Matrix) -> Option<&Int8Store> {
@@ -139,20 +142,18 @@ impl Loader {
             DirectFile::open(&place.path)?,
             place.path.parent().and_then(|parent| self.paces.of(parent)),
         );
-        let staging = || self.staging.lock().expect("no holder panics");
         matrix.stretches(piece_rows(columns)).with_max_len(1).try_for_each(|stretch| {
             let Range { start, end } = stretch.rows;
             let extent = Extent::covering(
                 place.after(2 * columns * start).start,
                 2 * columns * (end - start),
             );
-            let spare = staging().pop();
-            let mut buffer = spare.map_or_else(|| Pages::for_reads(self.staging_bytes), Ok)?;
+            let mut buffer = self.take_staging()?;
             pace.iter().for_each(|pace| pace.wait_for(extent.wanted().len()));
             file.read(extent, &mut buffer)?;
             pulse.beat();
             let finite = stretch.pack(self.kernels, &buffer[extent.wanted()]);
-            staging().push(buffer);
+            self.return_staging(buffer);
             ensure!(finite, place.damaged(name, "holds non-finite or absurdly large weights"));
             Ok(())
         })?;
@@ -160,15 +161,47 @@ impl Loader {
         Ok(true)
     }
 
-    /// Stretches of a float tensor, widened, end to end.
-    pub fn floats(self: &Arc<Self>, name: &str, stretches: Vec<Range<usize>>) -> Result<Vec<f32>> {
+    fn take_staging(&self) -> Result<Pages> {
+        let spare = self.staging.lock().expect("no holder panics").pop();
+        spare.map_or_else(|| Pages::for_reads(self.staging_bytes), Ok)
+    }
+
+    fn return_staging(&self, buffer: Pages) {
+        self.staging.lock().expect("no holder panics").push(buffer);
+    }
+
+    /// Widened.
+    pub fn floats(self: &Arc<Self>, name: &str, elements: Range<usize>) -> Result<Vec<f32>> {
         let name = name.to_owned();
+        self.wait(self.watch(move |loader, _| loader.checkpoint.read_floats(&name, elements)))
+    }
+
+    /// End to end. A card would otherwise spend longer on these than on the layers, so nothing is opened
+    /// or mapped for each.
+    pub fn embeddings(self: &Arc<Self>, ids: &[u32]) -> Result<Vec<f32>> {
+        let ids = ids.to_vec();
         self.wait(self.watch(move |loader, pulse| {
-            let read =
-                |elements| loader.checkpoint.read_floats(&name, elements).inspect(|_| pulse.beat());
-            let mut parts = stretches.into_par_iter().map(read).collect::<Result<Vec<_>>>()?;
-            Ok(if parts.len() == 1 { parts.remove(0) } else { parts.concat() })
-        })?)
+            let (tensor, place) = loader.checkpoint.tensor(tensors::EMBEDDING);
+            let (file, hidden) = (DirectFile::open(&place.path)?, tensor.shape[1]);
+            let mut values = vec![0.0; ids.len() * hidden];
+            values.par_chunks_mut(hidden).zip(ids).try_for_each(|(row, id)| {
+                let extent =
+                    Extent::covering(place.after(2 * hidden * id as usize).start, 2 * hidden);
+                let mut buffer = loader.take_staging()?;
+                file.read(extent, &mut buffer)?;
+                pulse.beat();
+                row.iter_mut()
+                    .zip(buffer[extent.wanted()].as_chunks().0)
+                    .for_each(|(value, &bytes)| *value = bf16_to_f32(bytes));
+                loader.return_staging(buffer);
+                ensure!(
+                    largest_magnitude(row).is_finite(),
+                    place.damaged(tensors::EMBEDDING, "holds non-finite values")
+                );
+                Ok(())
+            })?;
+            Ok(values)
+        }))
     }
 }
 
@@ -187,7 +220,7 @@ impl Source for ModelSource<'_> {
     fn floats(&self, name: &str, elements: Option<Range<usize>>) -> Result<Vec<f32>> {
         let tensor = &self.loader.checkpoint.tensor(name).0;
         (self.progress)(tensor.bytes());
-        self.loader.floats(name, vec![elements.unwrap_or(0..tensor.elements())])
+        self.loader.floats(name, elements.unwrap_or(0..tensor.elements()))
     }
 
     fn pack_exact(&self, values: &[f32], columns: usize) -> Result<Matrix> {

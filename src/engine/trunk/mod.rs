@@ -144,12 +144,9 @@ impl Trunk {
     }
 
     /// Reads the embeddings of some ids, end to end.
-    pub fn embedder(&self, hidden: usize) -> impl Fn(&[u32]) -> Result<Vec<f32>> + Sync {
+    pub fn embedder(&self) -> impl Fn(&[u32]) -> Result<Vec<f32>> + Sync {
         let loader = &self.loader;
-        move |ids| {
-            let rows = ids.iter().map(|&id| id as usize * hidden..(id as usize + 1) * hidden);
-            loader.floats(tensors::EMBEDDING, rows.collect())
-        }
+        move |ids| loader.embeddings(ids)
     }
 
     /// Changes how many matrices stay.
@@ -165,8 +162,7 @@ impl Trunk {
         self.residency.order[self.kept..].iter().for_each(|&index| self.spine.0[index] = None);
         let loaded = self.residency.order[self.kept..kept].chunks(GROUP).try_for_each(|group| {
             let orders = group.iter().map(|&index| self.loader.order(&self.tensors[index].1.name));
-            let matrices =
-                self.loader.finish(self.loader.start(orders.collect::<Result<_>>()?)?)?;
+            let matrices = self.loader.finish(self.loader.start(orders.collect::<Result<_>>()?))?;
             for (&index, matrix) in group.iter().zip(matrices) {
                 self.spine.0[index] = Some(self.processor.host_matrix(matrix));
                 self.kept += 1;
@@ -215,7 +211,7 @@ impl Trunk {
             }
         };
         let orders = places.iter().map(order).collect::<Result<Vec<_>>>()?;
-        (!orders.is_empty()).then(|| self.loader.start(orders)).transpose()
+        Ok((!orders.is_empty()).then(|| self.loader.start(orders)))
     }
 
     fn put_back(&mut self) {

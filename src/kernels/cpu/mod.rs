@@ -21,7 +21,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::{
     Choice, DeltaInputs, DeltaShape, DeltaWeights, Device, ExpertWork, Kernels, Matrix, Past,
-    Queries, Routing, Situ, Widths,
+    Queries, Router, Situ, Widths,
 };
 pub use history::History;
 pub use rows::Rows;
@@ -324,7 +324,13 @@ impl Device for Cpu {
         History::distinct_entries(histories)
     }
 
-    fn route(&self, logits: &Rows, bias: &Vec<f32>, rule: Routing) -> Result<Vec<Vec<Choice>>> {
+    fn route(
+        &self,
+        router: &Router<&Matrix, &Vec<f32>>,
+        x: &Rows,
+        _: impl FnOnce(),
+    ) -> Result<Vec<Vec<Choice>>> {
+        let (logits, Router { bias, rule, .. }) = (self.linear(router.gate, x), *router);
         let route = |logits| {
             self.kernels.vectorize(
                 #[inline(always)]

@@ -19,10 +19,12 @@ const OLDEST_DRIVER: i32 = 12_040;
 /// Turing, the first with integer tensor cores.
 const OLDEST_CARD: (i32, i32) = (7, 5);
 
-/// The two queues of work, which run side by side.
+/// Queues of work, which run side by side.
 #[derive(Clone, Copy)]
 pub enum Queue {
     Compute,
+    Routing,
+    /// Of experts.
     Copies,
 }
 
@@ -38,7 +40,7 @@ pub struct Driver {
     context: cu::CUcontext,
     module: cu::CUmodule,
     kernels: HashMap<&'static str, cu::CUfunction>,
-    streams: [cu::CUstream; 2],
+    streams: [cu::CUstream; 3],
     failure: OnceLock<String>,
 }
 
@@ -126,7 +128,7 @@ impl Driver {
                     .with_context(|| format!("cannot open the {name}"))?,
                 module: null_mut(),
                 kernels: HashMap::new(),
-                streams: [null_mut(); 2],
+                streams: [null_mut(); 3],
                 failure: OnceLock::new(),
                 name,
             }
@@ -177,8 +179,12 @@ impl Driver {
 
     /// Waits for all computing. An error means that none of its results can be trusted.
     pub fn finish(&self) -> Result<()> {
+        self.drain(Queue::Compute)
+    }
+
+    pub fn drain(&self, queue: Queue) -> Result<()> {
         // SAFETY: the stream lives as long as we do.
-        self.call("a wait", || unsafe { cu::cuStreamSynchronize(self.stream(Queue::Compute)) });
+        self.call("a wait", || unsafe { cu::cuStreamSynchronize(self.stream(queue)) });
         self.failure.get().map_or(Ok(()), |cause| {
             Err(anyhow!(
                 "the {} has failed: {cause}.\nStart millrace again. If other programs use the card, \
@@ -209,6 +215,17 @@ impl Driver {
 
     /// `arguments` are those of the kernel in `source/`, in order.
     pub fn launch(&self, kernel: &str, grid: [usize; 3], threads: usize, arguments: &[Argument]) {
+        self.launch_in(Queue::Compute, kernel, grid, threads, arguments);
+    }
+
+    pub fn launch_in(
+        &self,
+        queue: Queue,
+        kernel: &str,
+        grid: [usize; 3],
+        threads: usize,
+        arguments: &[Argument],
+    ) {
         if grid.contains(&0) {
             return;
         }
@@ -218,7 +235,7 @@ impl Driver {
         };
         let (mut addresses, [x, y, z]) =
             (Vec::from_iter(arguments.iter().map(address)), grid.map(|size| size as u32));
-        let (function, stream) = (self.kernels[kernel], self.stream(Queue::Compute));
+        let (function, stream) = (self.kernels[kernel], self.stream(queue));
         // SAFETY: the call copies the arguments, none of which is shorter than its parameter. Of the
         // host's memory, kernels are given only that of spilled states, which no Rust code touches.
         self.call(kernel, || unsafe {

@@ -9,7 +9,7 @@ use crate::kernels::formats::BLOCK;
 use crate::kernels::{Assignment, Device, Expert, ExpertWork, Held, Precision};
 
 /// Experts on the bus at once: enough that it never waits for the host's thread.
-pub const IN_TRANSIT: usize = 3;
+pub const IN_TRANSIT: usize = 6;
 /// Landings that rest between two uses, so that a copy need not wait for the kernel that empties one.
 pub const RESTING: usize = 4;
 /// Of all the experts in one launch.
@@ -167,7 +167,7 @@ impl Card {
             }
             let operands =
                 if terms.is_some() { Operands::Mxfp4 { groups } } else { Operands::Mxfp4Exact };
-            self.multiply(&products, x.width, operands);
+            self.multiply(Queue::Compute, &products, x.width, operands);
         };
         let z = self.gather_from(word(0), rows, latent);
         let [gate, up, y] = [inner, inner, latent].map(|width| self.unset_rows(rows, width));

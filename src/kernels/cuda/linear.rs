@@ -28,6 +28,19 @@ pub struct CardMatrix {
     columns: usize,
 }
 
+impl CardMatrix {
+    pub(super) fn product(&self, x: &Memory, out: &Rows) -> Product {
+        assert_eq!(out.width, self.rows);
+        Product {
+            weights: self.memory.address,
+            x: x.address,
+            out: out.row(0),
+            rows: out.count,
+            outputs: self.rows,
+        }
+    }
+}
+
 impl Weights {
     pub fn into_host(self) -> Option<Matrix> {
         match self {
@@ -93,7 +106,13 @@ impl Card {
         terms
     }
 
-    pub(super) fn multiply(&self, products: &[Product], columns: usize, operands: Operands) {
+    pub(super) fn multiply(
+        &self,
+        queue: Queue,
+        products: &[Product],
+        columns: usize,
+        operands: Operands,
+    ) {
         let mut table = [0; 4 * MOST_PRODUCTS];
         for (words, product) in table.as_chunks_mut().0[..products.len()].iter_mut().zip(products) {
             let sizes = product.rows as u64 | (product.outputs as u64) << 32;
@@ -115,7 +134,8 @@ impl Card {
         } else {
             (wide, [rows.div_ceil(tile_rows), panels.div_ceil(tile_panels)])
         };
-        self.driver.launch(
+        self.driver.launch_in(
+            queue,
             kernel,
             [x, y, products.len()],
             256,
@@ -145,8 +165,7 @@ impl Card {
                 Precision::Bf16 => (&x.memory, Operands::Bf16 { heads }),
             };
             assert_eq!(operands.get_or_insert((matrix.precision, kind)).0, matrix.precision);
-            let (weights, rows, outputs) = (matrix.memory.address, x.count, matrix.rows);
-            products.push(Product { weights, x: input.address, out: out.row(0), rows, outputs });
+            products.push(matrix.product(input, &out));
             out
         };
         let mut outs: [_; N] = std::array::from_fn(|index| match all[index] {
@@ -154,7 +173,7 @@ impl Card {
             Weights::Host(matrix) => for_cpu[index].is_none().then(|| add(&self.visiting(matrix))),
         });
         if let Some((_, operands)) = operands {
-            self.multiply(&products, x.width / heads, operands);
+            self.multiply(Queue::Compute, &products, x.width / heads, operands);
         }
         std::array::from_fn(|index| match for_cpu[index] {
             Some((matrix, x)) => {

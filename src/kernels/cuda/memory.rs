@@ -106,13 +106,17 @@ impl Memory {
 
     /// All of it, once the compute queue has got here.
     pub fn read<T: Pod>(&self) -> Result<Vec<T>> {
+        self.read_in(Queue::Compute)
+    }
+
+    pub fn read_in<T: Pod>(&self, queue: Queue) -> Result<Vec<T>> {
         let mut values = vec![T::zeroed(); self.bytes / size_of::<T>()];
         let (to, bytes) = (values.as_mut_ptr().cast(), size_of_val(&*values));
         // SAFETY: it fills the vector, and a copy to memory that is not pinned is over when it returns.
         self.driver.call("a copy", || unsafe {
-            cu::cuMemcpyDtoHAsync_v2(to, self.address, bytes, self.driver.stream(Queue::Compute))
+            cu::cuMemcpyDtoHAsync_v2(to, self.address, bytes, self.driver.stream(queue))
         });
-        self.driver.finish().map(|()| values)
+        self.driver.drain(queue).map(|()| values)
     }
 
     #[must_use]

@@ -8,6 +8,7 @@ mod footprint;
 mod linear;
 mod measure;
 mod memory;
+mod routing;
 mod rows;
 mod state;
 #[cfg(test)]
@@ -16,14 +17,14 @@ mod trial;
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 
 use super::{
     Choice, Cpu, DeltaInputs, DeltaShape, DeltaWeights, Device, ExpertWork, Matrix, Past, Queries,
-    Routing, Situ,
+    Router, Situ,
 };
 use crate::io::Pages;
 use driver::{Driver, arguments};
@@ -47,6 +48,7 @@ pub struct Card {
     driver: Arc<Driver>,
     cpu: Arc<Cpu>,
     pass_rows: AtomicUsize,
+    has_host_matrices: AtomicBool,
     /// Copies of the host's matrices for the present layer, by their address there.
     visitors: Mutex<HashMap<usize, Arc<linear::CardMatrix>>>,
     /// Idle, the longest so first.
@@ -73,6 +75,7 @@ impl Card {
             driver: Driver::open(ordinal)?,
             cpu: Arc::clone(cpu),
             pass_rows: AtomicUsize::new(1),
+            has_host_matrices: AtomicBool::new(false),
             visitors: Mutex::default(),
             landings: Mutex::default(),
         };
@@ -115,6 +118,12 @@ impl Card {
 
     pub fn pin(&self, pages: &mut Pages) {
         memory::pin(&self.driver, pages);
+    }
+
+    pub fn host_matrix(&self, mut packed: Matrix) -> Weights {
+        self.has_host_matrices.store(true, Ordering::Relaxed);
+        self.pin(packed.pages_mut());
+        Weights::Host(packed)
     }
 
     /// The most rows that the CPU works on in a pass of so many.
@@ -265,7 +274,7 @@ impl Device for Card {
             .zip(parts)
             .for_each(|(address, part)| *address = part.row(0));
         let arguments = arguments![&list, parts.len(), query, &out.memory, out.width, epsilon];
-        self.driver.launch("mix", [out.count, 1, 1], 512, arguments);
+        self.driver.launch("mix", [out.count, 1, 1], 256, arguments);
         out
     }
 
@@ -348,23 +357,11 @@ impl Device for Card {
 
     fn route(
         &self,
-        logits: &Rows,
-        bias: &Memory,
-        Routing { top_k, scaling }: Routing,
+        router: &Router<&Weights, &Memory>,
+        x: &Rows,
+        meanwhile: impl FnOnce(),
     ) -> Result<Vec<Vec<Choice>>> {
-        let choices = Memory::floats(&self.driver, logits.count * top_k * 2);
-        let arguments = arguments![&logits.memory, bias, &choices, logits.width, top_k, scaling];
-        self.driver.launch("route", [logits.count, 1, 1], 256, arguments);
-        let choices = choices.read::<[u32; 2]>()?;
-        ensure!(
-            choices.iter().all(|[expert, _]| (*expert as usize) < logits.width),
-            super::non_finite("router scores")
-        );
-        let choice = |&[expert, weight]: &[u32; 2]| Choice {
-            expert: expert as usize,
-            weight: f32::from_bits(weight),
-        };
-        Ok(choices.chunks(top_k).map(|row| row.iter().map(choice).collect()).collect())
+        self.route_rows(router, x, meanwhile)
     }
 
     fn apply_experts(&self, experts: &[ExpertWork], inputs: &[&Rows], outputs: &mut [&mut Rows]) {

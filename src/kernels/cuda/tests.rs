@@ -5,7 +5,9 @@ use proptest::prelude::*;
 use super::trial::{Sizes, compare};
 use super::*;
 use crate::kernels::testing::{Random, bits, packed, seeded};
-use crate::kernels::{Assignment, Expert, Held, IndexQueries, Kernels, Mxfp4Runs, Precision};
+use crate::kernels::{
+    Assignment, Expert, Held, IndexQueries, Kernels, Mxfp4Runs, Precision, Routing,
+};
 
 fn card() -> Card {
     Card::open(None, &Arc::new(Cpu::new(Kernels::fastest(), 2).unwrap())).unwrap().expect("a card")
@@ -140,19 +142,19 @@ fn cuda_attention_merges_waves_and_breaks_the_indexers_ties_as_the_cpu_does() {
 #[ignore = "needs a card"]
 fn cuda_routing_breaks_ties_by_index_and_refuses_what_is_not_finite() {
     let card = card();
-    let (bias, rule) = (card.vector(vec![0.0; 70]), Routing { top_k: 40, scaling: 1.0 });
-    let mut logits = [0.0; 70];
-    logits[50] = 1.0;
-    let chosen = card.route(&card.upload(&logits, 70), &bias, rule).unwrap().remove(0);
-    assert!(chosen.iter().map(|choice| choice.expert).eq([50].into_iter().chain(0..39)));
+    let weights = Vec::from_iter((0..70 * 32).map(|at| f32::from(at == 50 * 32)));
+    let gate = &card.matrix(packed(Kernels::fastest(), Precision::Bf16, &weights, 32));
+    let router = Router {
+        gate,
+        bias: &card.vector(vec![0.0; 70]),
+        rule: Routing { top_k: 40, scaling: 1.0 },
+    };
+    let route = |value: f32| card.route(&router, &card.upload(&[value; 32], 32), || {});
+    assert!(
+        route(1.0).unwrap()[0].iter().map(|choice| choice.expert).eq([50].into_iter().chain(0..39))
+    );
     for bad in [f32::NAN, f32::NEG_INFINITY] {
-        logits[69] = bad;
-        assert!(
-            card.route(&card.upload(&logits, 70), &bias, rule)
-                .unwrap_err()
-                .to_string()
-                .contains("non-finite")
-        );
+        assert!(route(bad).unwrap_err().to_string().contains("non-finite"));
     }
 }
 

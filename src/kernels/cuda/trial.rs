@@ -7,7 +7,7 @@ use super::Card;
 use crate::kernels::random::Random;
 use crate::kernels::{
     Assignment, BLOCK, DeltaInputs, DeltaShape, DeltaWeights, Device, Expert, ExpertWork, Held,
-    IndexQueries, Kernels, Matrix, Mxfp4Runs, Past, Precision, Queries, Routing, Situ,
+    IndexQueries, Kernels, Matrix, Mxfp4Runs, Past, Precision, Queries, Router, Routing, Situ,
 };
 
 const SITU: Situ = Situ { gate_beta: 4.0, up_beta: 25.0 };
@@ -172,8 +172,10 @@ impl<'a, D: Device> Trial<'a, D> {
 
     fn experts<'e>(&mut self, expert: &dyn Fn() -> Held<'e>) -> Result<()> {
         let (d, Sizes { rows, width, outputs, .. }) = (self.d, self.sizes);
-        let (logits, bias, top_k) = (self.tile(outputs), self.vector(outputs), outputs.min(3));
-        let choices = d.route(&logits, &bias, Routing { top_k, scaling: 1.5 })?;
+        let (gate, bias) = (&self.matrix(Precision::Bf16, outputs, width)?, &self.vector(outputs));
+        let (z, top_k) = (self.tile(width), outputs.min(3));
+        let choices =
+            d.route(&Router { gate, bias, rule: Routing { top_k, scaling: 1.5 } }, &z, || {})?;
         let flat = Vec::from_iter(
             choices.iter().flatten().flat_map(|choice| [choice.expert as f32, choice.weight]),
         );
@@ -182,7 +184,7 @@ impl<'a, D: Device> Trial<'a, D> {
         let of_rank = |rank| {
             Vec::from_iter((0..rows).step_by(rank + 1).map(|row| Assignment { tile: 0, row, rank }))
         };
-        let (z, assignments) = (self.tile(width), Vec::from_iter((0..top_k).map(of_rank)));
+        let assignments = Vec::from_iter((0..top_k).map(of_rank));
         for precision in [Precision::Int8, Precision::Bf16] {
             let work = assignments.iter().map(|rows| ExpertWork {
                 expert: expert(),

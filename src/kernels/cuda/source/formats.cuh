@@ -25,16 +25,21 @@ struct Int8Block {
     static INLINE Fragment unpack(const Loaded& w) {
         return {{w.even.x, w.even.y, w.even.z, w.even.w},
                 {w.odd.x, w.odd.y, w.odd.z, w.odd.w},
-                {f16_to_f32(w.scales.x), f16_to_f32(w.scales.x >> 16), f16_to_f32(w.scales.y),
-                 f16_to_f32(w.scales.y >> 16)}};
+                {scale(w, 0), scale(w, 1), scale(w, 2), scale(w, 3)}};
+    }
+
+    static INLINE float scale(const Loaded& w, int row) {
+        return f16_to_f32((row < 2 ? w.scales.x : w.scales.y) >> row % 2 * 16);
     }
 };
 
-// Twice the values of the four E2M1 codes in the low 16 bits, a byte each.
-INLINE unsigned e2m1_x2(unsigned codes) {
-    unsigned positive = __byte_perm(0x03020100u, 0x0c080604u, codes & 0x7777);
-    unsigned negative = __byte_perm(0xfdfeff00u, 0xf4f8fafcu, codes & 0x7777);
-    return __byte_perm(positive, negative, 0x3210 | (codes >> 1 & 0x4444));
+// Twice the values of eight E2M1 codes, a byte each.
+INLINE uint2 e2m1_x2(unsigned codes) {
+    unsigned sizes = codes & 0x77777777u, signs = (codes >> 1 & 0x44444444u) | 0x32103210u;
+    auto four = [](unsigned sizes, unsigned signs) {
+        return pick_bytes(pick_bytes(0x03020100u, 0x0c080604u, sizes), pick_bytes(0xfdfeff00u, 0xf4f8fafcu, sizes), signs);
+    };
+    return {four(sizes, signs), four(sizes >> 16, signs >> 16)};
 }
 
 INLINE float half_scale(unsigned byte) {
@@ -59,12 +64,13 @@ struct Mxfp4Block {
         Fragment fragment;
 #pragma unroll
         for (int row = 0; row < 4; row++) {
-            fragment.even[row] = e2m1_x2(words[row]);
-            fragment.odd[row] = e2m1_x2(words[row] >> 16);
-            fragment.scales[row] = half_scale(w.scales >> 8 * row & 255);
+            uint2 integers = e2m1_x2(words[row]);
+            fragment.even[row] = integers.x, fragment.odd[row] = integers.y, fragment.scales[row] = scale(w, row);
         }
         return fragment;
     }
+
+    static INLINE float scale(const Loaded& w, int row) { return half_scale(w.scales >> 8 * row & 255); }
 
     // For exact products, a block is widened by 128 threads: each makes one `part` of [column][row].
     typedef uint2 Part;
@@ -78,7 +84,7 @@ struct Mxfp4Block {
         float scale = half_scale(loaded.y >> part % 4 * 8 & 255);
 #pragma unroll
         for (int odd = 0; odd < 2; odd++) {
-            unsigned integers = e2m1_x2(loaded.x >> 16 * odd);
+            unsigned integers = odd ? e2m1_x2(loaded.x).y : e2m1_x2(loaded.x).x;
 #pragma unroll
             for (int at = 0; at < 4; at++)
                 columns[first + 2 * at + odd][row] = (float)(signed char)(integers >> 8 * at) * scale;

@@ -1,12 +1,12 @@
 // The 8-bit product, on tensor cores. Integer sums are exact in any order; only their scaled additions
 // follow the columns.
 
-// A dot product that starts from the bits of ROUNDER is a float, and needs no conversion.
+// Each plus ROUNDER: a sum that starts from its bits is a float, and needs no conversion.
 INLINE float2 dot_products(const Fragment& w, int row, uint2 x) {
     int2 dots = {ROUNDER_BITS, ROUNDER_BITS};
     multiply_8x8x16(dots, w.even[row], x.x);
     multiply_8x8x16(dots, w.odd[row], x.y);
-    return {__int_as_float(dots.x) - ROUNDER, __int_as_float(dots.y) - ROUNDER};
+    return {__int_as_float(dots.x), __int_as_float(dots.y)};
 }
 
 // Up to four rows, at the speed of memory. A thread block takes a panel: its eight warps share out the
@@ -14,24 +14,27 @@ INLINE float2 dot_products(const Fragment& w, int row, uint2 x) {
 template <class Block>
 INLINE void narrow_product(const Product& product, int blocks, int groups) {
     const int EACH = 4, STRETCH = 8 * EACH;
-    __shared__ float4 dots[STRETCH][4][16], weight_scales[STRETCH][8];
+    __shared__ float4 dots[STRETCH][4][16];
+    __shared__ float weight_scales[STRETCH][32];
     __shared__ float2 term_scales[STRETCH][4];
-    int panel = blockIdx.x, g = lane() / 4, t = lane() % 4;
+    int panel = blockIdx.x, rows = product.rows, g = lane() / 4, t = lane() % 4;
     if (panel * 32 >= product.outputs) return;
-    const Block* weights = (const Block*)product.weights + (u64)panel * blocks;
+    const Block* weights = (const Block*)product.weights + (u64)panel * blocks + warp();
+    // B's columns are the rows' two terms in turn.
+    const TermBlock* x = (const TermBlock*)product.x + warp() * groups;
+    const char* integers_at = (const char*)((g % 2 ? x->second : x->first) + g / 2 * 4 + t);
+    const char* scale_at = (const char*)((g % 2 ? x->second_scales : x->first_scales) + g / 2);
+    int step = 8 * groups * sizeof(TermBlock);
     typename Block::Loaded loaded[EACH] = {};
     uint2 integers[EACH] = {};
     float scales[EACH] = {};
     auto load = [&](int first) {
 #pragma unroll
-        for (int at = 0; at < EACH; at++) {
-            int block = first + 8 * at + warp();
-            if (block >= blocks) continue;
-            // B's columns are the rows' two terms in turn.
-            const TermBlock& x = ((const TermBlock*)product.x)[(u64)block * groups];
-            loaded[at] = weights[block].load();
-            integers[at] = __ldg((g % 2 ? x.second : x.first) + g / 2 * 4 + t);
-            scales[at] = __ldg((g % 2 ? x.second_scales : x.first_scales) + g / 2);
+        for (int at = 0; at < EACH; at++, weights += 8, integers_at += step, scale_at += step) {
+            if (first + 8 * at + warp() >= blocks) continue;
+            loaded[at] = weights->load();
+            integers[at] = __ldg((const uint2*)integers_at);
+            scales[at] = __ldg((const float*)scale_at);
         }
     };
     float sum = 0.0f;
@@ -40,42 +43,39 @@ INLINE void narrow_product(const Product& product, int blocks, int groups) {
 #pragma unroll
         for (int at = 0; at < EACH; at++) {
             int slot = 8 * at + warp();
-            if (first + slot >= blocks) continue;
+            if (at == EACH / 2 && first + 8 * at >= blocks) break;
             Fragment w = Block::unpack(loaded[at]);
 #pragma unroll
             for (int row = 0; row < 4; row += 2) {
                 float2 a = dot_products(w, row, integers[at]), b = dot_products(w, row + 1, integers[at]);
-                if (t < product.rows) dots[slot][t][2 * g + row / 2] = {a.x, a.y, b.x, b.y};
+                if (t < rows) dots[slot][t][2 * g + row / 2] = {a.x, a.y, b.x, b.y};
             }
-            if (t == 0) {
-                weight_scales[slot][g] = {w.scales[0], w.scales[1], w.scales[2], w.scales[3]};
-                ((float*)term_scales[slot])[g] = scales[at];
-            }
+            weight_scales[slot][lane()] = Block::scale(loaded[at], t);
+            if (t == 0) ((float*)term_scales[slot])[g] = scales[at];
         }
         load(first + STRETCH);
         __syncthreads();
-        if (warp() < product.rows) {
+        if (warp() < rows) {
             int count = min(STRETCH, blocks - first);
 #pragma unroll 8
             for (int slot = 0; slot < count; slot++) {
                 float2 dot = ((const float2*)dots[slot][warp()])[lane()], x = term_scales[slot][warp()];
-                float scale = ((const float*)weight_scales[slot])[lane()];
-                sum = fmaf(dot.y, scale * x.y, fmaf(dot.x, scale * fabsf(x.x), sum));
+                float scale = weight_scales[slot][lane()];
+                sum = fmaf(dot.y - ROUNDER, scale * x.y, fmaf(dot.x - ROUNDER, scale * fabsf(x.x), sum));
             }
         }
         __syncthreads();
     }
     int output = panel * 32 + lane();
-    if (warp() < product.rows && output < product.outputs)
-        product.out[(u64)warp() * product.outputs + output] = sum;
+    if (warp() < rows && output < product.outputs) product.out[(u64)warp() * product.outputs + output] = sum;
 }
 
 INLINE void add_terms(float2 (&sums)[4], const Fragment& w, uint2 x, float2 scales) {
 #pragma unroll
     for (int row = 0; row < 4; row++) {
         float2 dots = dot_products(w, row, x);
-        sums[row].x = fmaf(dots.x, w.scales[row] * scales.x, sums[row].x);
-        sums[row].y = fmaf(dots.y, w.scales[row] * scales.y, sums[row].y);
+        sums[row].x = fmaf(dots.x - ROUNDER, w.scales[row] * scales.x, sums[row].x);
+        sums[row].y = fmaf(dots.y - ROUNDER, w.scales[row] * scales.y, sums[row].y);
     }
 }
 
@@ -124,13 +124,13 @@ INLINE void wide_tile(const Product& product, int panel, int first_row, int bloc
     }
 }
 
-// A thread block takes four panels and up to 128 rows, in two equal halves.
+// A thread block takes four panels and up to 128 rows, in two halves. All halves are about equal.
 template <class Block>
 INLINE void wide_product(const Product& product, int blocks, int groups) {
-    int panel = blockIdx.y * 4 + warp() % 4, first_row = blockIdx.x * 128;
-    int both = min(16, (product.rows + 7) / 8 - first_row / 8), count = (both + 1) / 2;
-    if (warp() >= 4) first_row += 8 * count, count = both - count;
-    if (panel * 32 >= product.outputs || both <= 0) return;
+    int panel = blockIdx.y * 4 + warp() % 4, half = 2 * blockIdx.x + warp() / 4;
+    int all = (product.rows + 7) / 8, halves = (all + 15) / 16 * 2;
+    int first_row = all * half / halves * 8, count = all * (half + 1) / halves - first_row / 8;
+    if (panel * 32 >= product.outputs || half >= halves) return;
     switch (count) {
         case 1: return wide_tile<Block, 1>(product, panel, first_row, blocks, groups);
         case 2: return wide_tile<Block, 2>(product, panel, first_row, blocks, groups);
@@ -143,11 +143,11 @@ INLINE void wide_product(const Product& product, int blocks, int groups) {
     }
 }
 
-KERNEL(256) int8_narrow(const __grid_constant__ Products products, int blocks, int groups) {
+KERNEL(256, 3) int8_narrow(const __grid_constant__ Products products, int blocks, int groups) {
     narrow_product<Int8Block>(products.list[blockIdx.z], blocks, groups);
 }
 
-KERNEL(256) mxfp4_narrow(const __grid_constant__ Products products, int blocks, int groups) {
+KERNEL(256, 3) mxfp4_narrow(const __grid_constant__ Products products, int blocks, int groups) {
     narrow_product<Mxfp4Block>(products.list[blockIdx.z], blocks, groups);
 }
 

@@ -51,12 +51,25 @@ INLINE float fold(float sum) {
     return sum;
 }
 
-// By a whole warp.
-INLINE float dot(const float* a, const float* b, int length) {
-    float sum = 0.0f;
-#pragma unroll 16
-    for (int at = lane(); at < length; at += 32) sum = fmaf(a[at], b[at], sum);
-    return fold(sum);
+// By a whole warp, for a multiple of 32 values: a times b, and a times itself.
+INLINE float2 dots(const float* a, const float* b, int length) {
+    // The additions must wait for each other, but the loads need not.
+    const int AHEAD = 28;
+    float2 sums = {};
+    auto add = [&](float of_a, float of_b) { sums = {fmaf(of_a, of_b, sums.x), fmaf(of_a, of_a, sums.y)}; };
+    int first = 0;
+#pragma unroll 1
+    for (; first + 32 * AHEAD <= length; first += 32 * AHEAD) {
+        float2 loaded[AHEAD];
+#pragma unroll
+        for (int at = 0; at < AHEAD; at++) loaded[at] = {a[first + 32 * at + lane()], b[first + 32 * at + lane()]};
+        __syncwarp();
+#pragma unroll
+        for (int at = 0; at < AHEAD; at++) add(loaded[at].x, loaded[at].y);
+    }
+#pragma unroll 4
+    for (; first < length; first += 32) add(a[first + lane()], b[first + lane()]);
+    return {fold(sums.x), fold(sums.y)};
 }
 
 INLINE float inverse_rms(float squares, int length, float epsilon) {

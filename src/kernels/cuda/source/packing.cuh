@@ -58,7 +58,9 @@ INLINE uint2 take_term(float (&values)[8], float scale) {
     if (scale != 0.0f) {
 #pragma unroll
         for (int at = 0; at < 8; at++) {
-            float rounded = clamp(values[at] / scale, -127.0f, 127.0f) + ROUNDER;
+            // Infinity over infinity is 0 on the CPU, as the low byte of its NaN.
+            float quotient = values[at] / scale;
+            float rounded = (quotient == quotient ? fminf(fmaxf(quotient, -127.0f), 127.0f) : 0.0f) + ROUNDER;
             words[at % 2] |= (__float_as_uint(rounded) & 255) << at / 2 * 8;
             values[at] = fmaf(rounded - ROUNDER, -scale, values[at]);
         }

@@ -39,13 +39,20 @@ KERNEL(256) situ(float* gates, const float* ups, float gate_beta, float up_beta,
     gates[at] = fmaf(g + up, 0.0f, gated * (up_beta * hyperbolic_tangent(up * (1.0f / up_beta))));
 }
 
-// A thread block to each stretch of `length` values. Every warp finds the factor for itself.
-KERNEL(256) rms_norm(const float* __restrict__ x, const float* __restrict__ weight, float* __restrict__ out,
-                     int length, float epsilon) {
+// A thread block to each stretch of `length` values.
+KERNEL(256, 2) rms_norm(const float* x, const float* weight, float* out, int length, float epsilon) {
+    __shared__ float factor;
     x += (u64)blockIdx.x * length, out += (u64)blockIdx.x * length;
-    float factor = inverse_rms(dot(x, x, length), length, epsilon);
-#pragma unroll 8
-    for (int at = threadIdx.x; at < length; at += blockDim.x) out[at] = weight[at] * (x[at] * factor);
+    if (warp() == 0) {
+        float squares = dots(x, x, length).y;
+        if (lane() == 0) factor = inverse_rms(squares, length, epsilon);
+    }
+    __syncthreads();
+#pragma unroll 4
+    for (int at = threadIdx.x; at < length / 4; at += blockDim.x) {
+        float4 w = __ldg((const float4*)weight + at), v = __ldg((const float4*)x + at);
+        ((float4*)out)[at] = {w.x * (v.x * factor), w.y * (v.y * factor), w.z * (v.z * factor), w.w * (v.w * factor)};
+    }
 }
 
 // A warp to a row.
@@ -66,20 +73,12 @@ struct Parts {
 };
 
 // A thread block to a row, and a warp to a part's score.
-KERNEL(512) mix(const __grid_constant__ Parts parts, int count, const float* __restrict__ query,
-                float* __restrict__ out, int length, float epsilon) {
+KERNEL(256, 2) mix(const __grid_constant__ Parts parts, int count, const float* query, float* out, int length, float epsilon) {
     __shared__ float scores[MOST_PARTS], weights[MOST_PARTS];
     u64 first = (u64)blockIdx.x * length;
-    for (int part = warp(); part < count; part += 16) {
-        const float* x = parts.list[part] + first;
-        float along = 0.0f, squares = 0.0f;
-#pragma unroll 16
-        for (int at = lane(); at < length; at += 32) {
-            float value = __ldg(x + at);
-            along = fmaf(value, query[at], along), squares = fmaf(value, value, squares);
-        }
-        float score = fold(along) * inverse_rms(fold(squares), length, epsilon);
-        if (lane() == 0) scores[part] = score;
+    for (int part = warp(); part < count; part += 8) {
+        float2 sums = dots(parts.list[part] + first, query, length);
+        if (lane() == 0) scores[part] = sums.x * inverse_rms(sums.y, length, epsilon);
     }
     __syncthreads();
     if ((int)threadIdx.x < count) {
@@ -89,7 +88,7 @@ KERNEL(512) mix(const __grid_constant__ Parts parts, int count, const float* __r
         weights[threadIdx.x] = exponential(scores[threadIdx.x] - top) / total;
     }
     __syncthreads();
-    for (int at = 4 * threadIdx.x; at < length; at += 4 * 512) {
+    for (int at = 4 * threadIdx.x; at < length; at += 4 * 256) {
         float4 sum = {};
         for (int part = 0; part < count; part++) {
             float4 x = __ldg((const float4*)(parts.list[part] + first + at));
