@@ -1,7 +1,7 @@
 //! A card on `slice`, and on `full` with made-up routes and four paced drives. `full` should be in tmpfs.
 
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
@@ -26,6 +26,8 @@ const CACHE_BYTES: usize = 81_000_000_000;
 const MEMORY_BYTES: u64 = 96_000_000_000;
 /// Decode steps in which the cache learns, and those that are timed.
 const STEPS: [usize; 2] = [12, 20];
+
+const FIRST_LAYERS: usize = 12;
 
 fn request(seed: u64, length: usize, max_new: usize) -> Request {
     let mut random = Random::new(seed);
@@ -181,6 +183,26 @@ impl Rig {
         Ok(())
     }
 
+    /// For a prompt that would take many minutes: its first layers, which are like all the others.
+    fn first_layers(&mut self, length: usize) -> Result<()> {
+        follow_routes(&self.config, 1, length);
+        let (stop, started, mut reached) = (AtomicBool::new(false), Instant::now(), (0.0, 0.0));
+        let share = FIRST_LAYERS as f64 / self.config.num_hidden_layers as f64;
+        self.engine.generate(request(1, length, 1), &stop, |event, _| {
+            if let Event::Prompt { done, .. } = *event {
+                reached = (done, started.elapsed().as_secs_f64());
+                stop.store(done > 0.999 * share, Ordering::Relaxed);
+            }
+            Ok(())
+        })?;
+        let (done, seconds) = reached;
+        println!(
+            "{length}-token prompt: {seconds:.1} s for {FIRST_LAYERS} layers; extrapolated, {:.1} tok/s",
+            length as f64 * done / seconds
+        );
+        Ok(())
+    }
+
     /// Times the pass after that of their one-token prompts.
     fn sequences(self, count: usize) -> Result<()> {
         follow_routes(&self.config, count, 2);
@@ -235,7 +257,7 @@ fn limits(planned: &Planned) -> Result<[f64; 2]> {
     })
 }
 
-/// `rig` is large, small or cpu. Each case is a prompt's length, with `+decode` or without, or `sequences`.
+/// `rig` is large, small or cpu. Each case is a prompt's length, alone or with `+decode` or `+stop`, or `sequences`.
 pub fn full(root: &Path, rig: &str, cases: &[&str]) -> Result<()> {
     let (device, card_bytes) = match rig {
         "large" => (DeviceChoice::Card(None), Some(80_000_000_000)),
@@ -268,6 +290,7 @@ pub fn full(root: &Path, rig: &str, cases: &[&str]) -> Result<()> {
     for &case in cases {
         match case.split_once('+') {
             _ if case == "sequences" => return rig.sequences(128),
+            Some((length, "stop")) => rig.first_layers(length.parse()?)?,
             Some((length, "decode")) => rig.prompt(length.parse()?, true)?,
             _ => rig.prompt(case.parse()?, false)?,
         }

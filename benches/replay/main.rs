@@ -1,5 +1,5 @@
 //! Replays made-up routes through the real scheduler, cache and readers, on a model of the ARGODRIVE
-//! fork's rig: `cargo bench --bench replay [-- WORD...]` runs the cases whose names have any word.
+//! fork's rig: `cargo bench --bench replay [-- NAME...]` runs all cases, or those named.
 //!
 //! Sizes are a 64th of the real ones and time runs slower, so that a small machine can really do
 //! the reads. All figures are scaled back.
@@ -45,7 +45,7 @@ const STALL_S: f64 = 50e-3;
 const HISTORY: usize = 120;
 /// Decode steps: unpaced to fill the cache, and then timed. Fewer for many sequences at once.
 const STEPS: [[usize; 2]; 2] = [[20, 16], [2, 1]];
-const LONGEST_PROMPT: usize = 512;
+const LONGEST_PROMPT: usize = 2048;
 /// The slots of the cache that a further sequence's state takes.
 const SEQUENCE_SLOTS: usize = 28;
 /// The rows of a wide pass from which the engine guesses.
@@ -76,7 +76,7 @@ const fn mirrors(name: &'static str, rates: &'static [f64], twist: Twist) -> Cas
     Case { name, rates, share: 1.0, sequences: 1, twist }
 }
 
-const CASES: [Case; 19] = [
+const CASES: [Case; 22] = [
     mirrors("four drives", &FORK, Twist::None),
     mirrors("three drives", FORK.split_at(3).0, Twist::None),
     mirrors("two drives", FORK.split_at(2).0, Twist::None),
@@ -89,8 +89,11 @@ const CASES: [Case; 19] = [
     mirrors("with a fifth, 20 times slower", &[13.6, 7.1, 7.1, 5.7, 5.7 / 20.0], Twist::None),
     mirrors("no look-ahead", &FORK, Twist::NoLookAhead),
     mirrors("four drives again", &FORK, Twist::None),
-    mirrors("512-token prompt, cold", &FORK, Twist::Prompt(LONGEST_PROMPT)),
-    mirrors("one prompt of 64 tokens", &FORK, Twist::Prompt(64)),
+    mirrors("16-token prompt", &FORK, Twist::Prompt(16)),
+    mirrors("64-token prompt", &FORK, Twist::Prompt(64)),
+    mirrors("128-token prompt", &FORK, Twist::Prompt(128)),
+    mirrors("512-token prompt", &FORK, Twist::Prompt(512)),
+    mirrors("2048-token prompt", &FORK, Twist::Prompt(LONGEST_PROMPT)),
     Case { sequences: 16, ..mirrors("16 prompts of 64 tokens", &FORK, Twist::Prompt(64)) },
     Case { sequences: 8, ..mirrors("8 sequences decoding", &FORK, Twist::None) },
     Case { sequences: 16, ..mirrors("16 sequences decoding", &FORK, Twist::None) },
@@ -182,6 +185,9 @@ struct Outcome {
 fn run(case: &Case, rig: &Rig, routes: &[Vec<Vec<Route>>], uses: &[f64]) -> Outcome {
     let drives =
         rig.drives(&Vec::from_iter(case.rates.iter().copied().map(scaled)), case.share, uses);
+    if let Some(directory) = std::env::var_os("MANIFESTS").filter(|_| case.share < 1.0) {
+        write_manifests(&drives, directory.as_ref());
+    }
     let reader = |drive: usize| match case.twist {
         Twist::Stalls if drive == 0 => stalling_reader(&drives),
         _ => reader::start(ReaderKind::Auto, drives.list[drive].pace.clone()).unwrap(),
@@ -240,6 +246,18 @@ fn run(case: &Case, rig: &Rig, routes: &[Vec<Vec<Route>>], uses: &[f64]) -> Outc
     }
 }
 
+/// Of the added drives, as the fork lists them.
+fn write_manifests(drives: &Drives, directory: &std::path::Path) {
+    for drive in 1..drives.list.len() {
+        let name =
+            |expert| checkpoint::deltafin::expert_file_name(drives.config.expert_at(expert)) + "\n";
+        let mut names = Vec::from_iter(drives.experts_on(drive).map(name));
+        names.sort_unstable();
+        std::fs::write(directory.join(format!("manifest-{}.txt", drive + 1)), names.concat())
+            .unwrap();
+    }
+}
+
 fn print(case: &Case, outcome: &Outcome, expert_bytes: f64) {
     let Outcome { seconds, rows, counts, .. } = outcome;
     let (read, useful) =
@@ -269,8 +287,7 @@ fn print(case: &Case, outcome: &Outcome, expert_bytes: f64) {
 fn main() {
     let words: Vec<String> =
         std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let is_wanted =
-        |case: &&Case| words.is_empty() || words.iter().any(|word| case.name.contains(word));
+    let is_wanted = |case: &&Case| words.is_empty() || words.iter().any(|word| case.name == word);
     let most_sequences = CASES.iter().filter(is_wanted).map(|case| case.sequences).max();
     let rig = Rig::new();
     let length = |index| if index == 0 { LONGEST_PROMPT } else { HISTORY + 8 };

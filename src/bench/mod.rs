@@ -1,4 +1,5 @@
 //! Measurements and forecasts.
 
+pub mod campaign;
 pub mod forecast;
 mod measure;

@@ -1,8 +1,10 @@
 //! The command line: flags in, terminal output out.
 
 mod batch;
+mod benchmark;
 mod chat;
 mod classify;
+mod deltafin;
 mod doctor;
 mod draft_flags;
 mod events;
@@ -25,7 +27,7 @@ mod terminal;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::io::system;
 
@@ -33,7 +35,12 @@ use crate::io::system;
 ///
 /// With no command, `run` is meant. Try `millrace chat --demo`.
 #[derive(Parser)]
-#[command(name = "millrace", version, args_conflicts_with_subcommands = true)]
+#[command(
+    name = "millrace",
+    version,
+    args_conflicts_with_subcommands = true,
+    args_override_self = true
+)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -61,24 +68,39 @@ enum Command {
     Place(place::Flags),
     /// Check this machine and the model, and forecast the speed
     Doctor(doctor::Flags),
+    /// Measure the speed, in repeated runs with drafts on and off
+    Benchmark(benchmark::Flags),
     /// Fetch the trunk, or some layers' experts
     FetchWeights(fetch::WeightsFlags),
     /// List or fetch the most used of the experts that are missing
     WarmExpertCache(fetch::WarmFlags),
     /// Write a checkpoint with made-up weights, for tests and benchmarks
     Synth(synth::Flags),
+    /// Print the script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// The whole program: reads the process's arguments and returns its exit status.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
     terminal::install_logger();
     // A file-size limit should fail the write, which is handled, and not end the process.
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     system::allow_open_files();
     system::tune_heap();
-    let outcome = match cli.command.unwrap_or(Command::Run(cli.run)) {
+    execute().unwrap_or_else(|error| {
+        terminal::say(&format!("millrace: {error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+fn execute() -> anyhow::Result<ExitCode> {
+    let matches = Cli::command()
+        .try_get_matches()
+        .map_err(|error| deltafin::explain(&error).unwrap_or_else(|| error.exit()))?;
+    let cli = Cli::from_arg_matches(&matches)?;
+    deltafin::note_variables();
+    match cli.command.unwrap_or(Command::Run(cli.run)) {
         Command::Run(flags) => run::run(&flags),
         Command::Setup(flags) => setup::run(&flags),
         Command::Doctor(flags) => doctor::run(&flags),
@@ -91,9 +113,14 @@ pub fn main() -> ExitCode {
         Command::States(flags) => states::run(&flags),
         Command::Place(flags) => place::run(&flags),
         Command::Synth(flags) => synth::run(&flags),
-    };
-    outcome.unwrap_or_else(|error| {
-        terminal::say(&format!("millrace: {error:#}"));
-        ExitCode::FAILURE
-    })
+        Command::Benchmark(flags) => {
+            benchmark::run(&flags, matches.subcommand().map_or(&matches, |(_, own)| own))
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "millrace", &mut script);
+            terminal::show(String::from_utf8_lossy(&script).trim_end());
+            Ok(ExitCode::SUCCESS)
+        }
+    }
 }

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use tempfile::TempDir;
 
+use super::deltafin::{DeltafinFlags, refuse_lower_quality};
 use super::draft_flags::DraftFlags;
 use super::size::{parse_directory_rate, parse_size};
 use super::terminal::{Progress, say};
@@ -62,6 +63,7 @@ impl LocationFlags {
         Ok(Locations {
             root: self.named_root().or_else(installed).unwrap_or_else(|| here.clone()),
             may_lack_experts: false,
+            most_drives: None,
             drives: self
                 .drives
                 .iter()
@@ -109,17 +111,23 @@ pub struct ModelFlags {
     /// The most rows in one pass [default: as many as fit, up to 4096 or on a card 16384; `classify` may take more]
     #[arg(long, value_name = "N", help_heading = "Diagnosis")]
     pass_rows: Option<NonZero<usize>>,
+    /// Read from the first N drives only
+    #[arg(long, value_name = "N", help_heading = "Diagnosis")]
+    most_drives: Option<NonZero<usize>>,
     /// The instruction set
     #[arg(long, default_value = "auto", help_heading = "Diagnosis")]
     kernels: KernelChoice,
     /// How weights are read
     #[arg(long, default_value = "auto", help_heading = "Diagnosis")]
     reader: ReaderKind,
+    #[command(flatten)]
+    deltafin: DeltafinFlags,
 }
 
 impl ModelFlags {
     /// With `--demo`, also returns the directory that holds the model until it is dropped.
     pub fn open(&self, usual_keeping: Keeping) -> Result<(Opened, Option<TempDir>)> {
+        self.deltafin.note()?;
         let usual = Options::default();
         let options = Options {
             spine: self.spine,
@@ -141,7 +149,10 @@ impl ModelFlags {
         if let Some(demo) = &demo {
             (locations.root, locations.drives) = (demo.path().to_owned(), Vec::new());
         }
-        Ok((Opened::new(&locations, options)?, demo))
+        locations.most_drives = self.most_drives.map(NonZero::get);
+        let opened = Opened::new(&locations, options)?;
+        refuse_lower_quality(opened.config())?;
+        Ok((opened, demo))
     }
 }
 

@@ -7,10 +7,11 @@ use serde_json::{Value, json};
 
 use super::events::nanoseconds;
 use crate::checkpoint::{Config, hex};
-use crate::engine::{Answer, Drafts, Finish, Options, PlanSummary, Run, Score};
+use crate::engine::{Answer, Drafts, Finish, Options, PlanSummary, Run, Score, Totals};
 use crate::experts::DriveReport;
 use crate::install::Drive;
 use crate::io::system::show_bytes;
+use crate::kernels::Precision;
 use crate::openai::finish_reason;
 
 /// A finished run.
@@ -21,6 +22,7 @@ pub struct Report<'a> {
     pub seed: Option<u64>,
     pub run: &'a Run,
     pub drives: Vec<(&'a Drive, DriveReport)>,
+    pub spine: Precision,
     pub load_time: Duration,
     pub elapsed: Duration,
 }
@@ -96,25 +98,34 @@ impl Report<'_> {
                 "rescues": report.rescues,
             })
         };
-        json!({
+        let mut stats = json!({
             "load_s": self.load_time.as_secs_f64(),
             "prefill_tps": rate(self.prompt_ids.len() - reply.cached_tokens, self.run.prefill_time),
             "steady_tps": rate(generated.saturating_sub(1), self.run.decode_time),
             "inclusive_tps": rate(generated, self.elapsed),
-            "passes": totals.passes,
             "cached_tokens": reply.cached_tokens,
-            "expert_reads": totals.experts.reads,
-            "expert_bytes": totals.experts.bytes,
-            "expert_hits": totals.experts.hits,
-            "experts_sent": totals.experts.sent,
             "prefill_expert_reads": self.run.prefill_reads,
-            "trunk_bytes": totals.trunk_bytes,
-            "drive_wait_s": totals.waits.drives.as_secs_f64(),
-            "bus_wait_s": totals.waits.bus.as_secs_f64(),
             "drives": Value::from_iter(self.drives.iter().map(drive)),
             "drafts_proposed": reply.drafts.proposed,
             "drafts_accepted": reply.drafts.accepted,
-        })
+        });
+        costs(totals).into_iter().for_each(|(name, value)| stats[name] = value);
+        stats
+    }
+
+    /// What deltafin's line leaves unsaid.
+    pub fn speed_line(&self) -> String {
+        let (Totals { experts, trunk_bytes, .. }, generated) =
+            (self.run.totals, self.answer().tokens.len());
+        format!(
+            "[speed] steady={:.4} inclusive={:.4} token/s spine={} read={} cache-hits={}/{} from a cold start",
+            rate(generated.saturating_sub(1), self.run.decode_time),
+            rate(generated, self.elapsed),
+            self.spine.name(),
+            show_bytes(experts.bytes + trunk_bytes).replace(' ', ""),
+            experts.hits,
+            experts.hits + experts.reads,
+        )
     }
 
     /// The fields of the `run_end` event.
@@ -127,6 +138,7 @@ impl Report<'_> {
             "emitted_token_ids": ids,
             "completion_token_ids": ids[..ids.len() - usize::from(finish == Finish::StopToken)],
             "completion_text": self.answer().content,
+            "logits_sha256": self.answer().end.as_ref().map(|end| hex(&end.logits_sha256)),
             "runtime": self.stats(),
             "stop_reason": match finish {
                 Finish::StopToken | Finish::StopString => "eos",
@@ -136,6 +148,19 @@ impl Report<'_> {
             },
         })
     }
+}
+
+fn costs(totals: &Totals) -> [(&'static str, Value); 8] {
+    [
+        ("passes", totals.passes.into()),
+        ("expert_reads", totals.experts.reads.into()),
+        ("expert_bytes", totals.experts.bytes.into()),
+        ("expert_hits", totals.experts.hits.into()),
+        ("experts_sent", totals.experts.sent.into()),
+        ("trunk_bytes", totals.trunk_bytes.into()),
+        ("drive_wait_s", totals.waits.drives.as_secs_f64().into()),
+        ("bus_wait_s", totals.waits.bus.as_secs_f64().into()),
+    ]
 }
 
 /// The name and fields of the event for the run's newest pass, once all its tokens have come.
@@ -149,7 +174,7 @@ pub fn step_event(run: &Run) -> (&'static str, Value) {
     if step == 0 {
         return (
             "prefill_done",
-            json!({ "duration_ns": duration_ns, "emitted_token_ids": emitted }),
+            json!({ "duration_ns": duration_ns, "emitted_token_ids": emitted, "runtime": Value::from_iter(costs(&run.totals)) }),
         );
     }
     let fields = json!({

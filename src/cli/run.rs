@@ -16,13 +16,12 @@ use super::printer::{Printer, cannot_print};
 use super::reply_flags::ReplyFlags;
 use super::report::{Report, native_line, stats_line, step_event};
 use super::terminal::say;
+use crate::bench::campaign::workloads::FRANCE;
 use crate::engine::{Event, Finish, Keeping, Opened, Output, Request};
 use crate::io::read_text;
 use crate::openai;
 use crate::text::{Codec, Conversation, Message, Prompt, ResponseFormat, Role};
 
-/// deltafin's.
-const DEFAULT_PROMPT: &str = "The capital of France is";
 /// Several times what K3's context holds of ordinary text.
 pub const LARGEST_TEXT_BYTES: u64 = 16_000_000;
 
@@ -142,6 +141,7 @@ impl Run<'_> {
             run: &run,
             drives: engine.drive_reports().collect(),
             load_time,
+            spine: options.spine,
             elapsed: self.started.elapsed(),
         })
     }
@@ -180,6 +180,9 @@ impl Run<'_> {
                 .and_then(|()| out.flush())
                 .map_err(cannot_print)?;
         }
+        if self.flags.stats {
+            say(&report.speed_line());
+        }
         self.events.record("run_end", || report.run_end());
         match report.finish() {
             Finish::Interrupted => {
@@ -194,6 +197,14 @@ impl Run<'_> {
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+pub fn parse_ids(ids: &str, flag: &str) -> Result<Vec<u32>> {
+    let words = ids.split([',', ' ', '\n', '\t', '[', ']']).filter(|word| !word.is_empty());
+    let parse = |word: &str| {
+        word.parse().map_err(|_| anyhow!("\"{word}\" in {flag} is not a token id, or is out of range.\nGive whole numbers within the vocabulary, such as {flag} 1,2,3."))
+    };
+    words.map(parse).collect()
 }
 
 pub fn read_json_file(path: &Path) -> Result<Value> {
@@ -221,13 +232,9 @@ impl Flags {
             "--schema, --system and --thinking-budget belong to a chat.\nAdd --chat."
         );
         let Some(ids) = &self.ids else {
-            return Ok(Input::Text(text.unwrap_or(DEFAULT_PROMPT.into())));
+            return Ok(Input::Text(text.unwrap_or(FRANCE.into())));
         };
-        let words = ids.split([',', ' ', '\n', '\t', '[', ']']).filter(|word| !word.is_empty());
-        let parse = |word: &str| {
-            word.parse().map_err(|_| anyhow!("\"{word}\" in --ids is not a token id, or is out of range.\nGive whole numbers within the vocabulary, such as --ids 1,2,3."))
-        };
-        words.map(parse).collect::<Result<_>>().map(Input::Ids)
+        parse_ids(ids, "--ids").map(Input::Ids)
     }
 
     /// `text` follows whatever `--messages` holds.
@@ -241,7 +248,7 @@ impl Flags {
                 openai::conversation(&body, effort).with_context(|| path.display().to_string())?;
             conversation.effort = self.reply.reasoning_effort.unwrap_or(conversation.effort);
         }
-        let text = text.or_else(|| self.messages.is_none().then(|| DEFAULT_PROMPT.into()));
+        let text = text.or_else(|| self.messages.is_none().then(|| FRANCE.into()));
         conversation.messages.extend(text.map(|text| Message::new(Role::User, text)));
         ensure!(
             !conversation.messages.is_empty(),

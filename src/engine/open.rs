@@ -156,6 +156,10 @@ impl Opened {
         }
     }
 
+    pub fn drives(&self) -> &Drives {
+        &self.install.drives
+    }
+
     pub fn derived(&self) -> &Derived {
         &self.install.derived
     }
@@ -237,7 +241,7 @@ impl Planned {
     }
 
     pub fn drives(&self) -> &Drives {
-        &self.opened.install.drives
+        self.opened.drives()
     }
 
     /// Tells `loading` the share of the trunk that is loaded, and then `reserving` that of the cache's

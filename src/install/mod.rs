@@ -35,6 +35,8 @@ pub struct Locations {
     pub root: PathBuf,
     /// Further directories of experts, besides those that `place` has recorded.
     pub drives: Vec<PathBuf>,
+    /// Those after so many are left out.
+    pub most_drives: Option<usize>,
     pub paces: Paces,
     /// For derived files that cannot sit beside the model.
     pub home: Option<PathBuf>,

@@ -56,7 +56,7 @@ pub fn survey(
     let (mut seen, mut faults) = (Vec::new(), Vec::new());
     for (path, scan) in given.iter().zip(scans) {
         let admitted = or_silent(scan.wait()).and_then(|(real, drive)| {
-            if seen.contains(&real) {
+            if seen.contains(&real) || Some(drives.list.len()) == locations.most_drives {
                 return Ok(());
             }
             seen.push(real);

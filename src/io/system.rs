@@ -32,6 +32,13 @@ pub fn memory() -> Memory {
     Memory { resident_bytes, usable_bytes }
 }
 
+/// By all processes.
+pub fn swapped_bytes() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory();
+    system.used_swap()
+}
+
 fn own_memory(system: &mut System) -> Option<(u64, u64)> {
     let pid = sysinfo::get_current_pid().ok()?;
     let wanted = ProcessRefreshKind::nothing().with_memory();

@@ -1,6 +1,9 @@
 //! The real binary, used as people use it.
 
+mod benchmark;
+mod cards;
 mod chat;
+mod deltafin;
 mod demo;
 mod drafts;
 mod drives;
@@ -40,7 +43,12 @@ impl Fixture {
 
     fn millrace(&self) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_millrace"));
-        command.env_clear().env("MILLRACE_HOME", self.path("home")).current_dir(self.0.path());
+        // Even on a machine with a card, only the tests of cards use it.
+        command
+            .env_clear()
+            .env("CUDA_VISIBLE_DEVICES", "")
+            .env("MILLRACE_HOME", self.path("home"))
+            .current_dir(self.0.path());
         command
     }
 

@@ -69,7 +69,7 @@ fn a_bad_request_is_refused_before_the_trunk_is_loaded() {
         (&["--prompt-file", "/dev/zero"], "larger than the limit", "Check"),
         (&["--ids", "1,2,3,4,5"], "5 tokens, and the model's context is 4", "Shorten"),
         (&["--ids", "1", "--json", "--top", "513"], "--top is 513", "fewer"),
-        (&["--ids", "1", "--device", "cuda"], "CPU only", "--device cpu"),
+        (&["--ids", "1", "--device", "cuda"], "no NVIDIA card", "--device cpu"),
         (&["--ids", "1", "--memory", "10MB"], "too little memory", "Raise --memory"),
     ];
     for (flags, cause, remedy) in cases {

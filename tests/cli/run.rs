@@ -230,3 +230,12 @@ fn the_memory_that_a_refusal_asks_for_is_enough_and_is_kept_to() {
         assert!(found["stats"]["passes"].as_u64() > roomy["stats"]["passes"].as_u64());
     }
 }
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    for shell in ["bash", "zsh", "fish"] {
+        let script = succeed(Fixture::empty().millrace().args(["completions", shell])).stdout;
+        let script = String::from_utf8(script).unwrap();
+        assert!(script.contains("benchmark") && script.contains("gpu-memory"), "{shell}");
+    }
+}

@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C: Haswell, Zen and later.
+//! AVX2 with FMA and F16C: Haswell, Zen and later. With AVX-VNNI where the CPU has it: Alder Lake and later.
 
 use std::arch::x86_64::*;
 
@@ -10,26 +10,38 @@ use crate::kernels::formats::{
 };
 
 #[derive(Clone, Copy, Debug)]
-pub struct Avx2(());
+pub struct Avx2 {
+    vnni: bool,
+}
 
 impl Avx2 {
-    pub fn detect() -> Option<Self> {
+    /// The set without VNNI, then the one with it, as far as the CPU runs them.
+    pub fn detect() -> impl Iterator<Item = Self> {
         let found = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
-        found.then_some(Self(()))
+        let vnni = found && is_x86_feature_detected!("avxvnni");
+        [found.then_some(Self { vnni: false }), vnni.then_some(Self { vnni })].into_iter().flatten()
+    }
+
+    pub fn name(self) -> &'static str {
+        if self.vnni { "avx2+vnni" } else { "avx2" }
     }
 }
 
 impl IntegerLoops for Avx2 {
     fn int8(&self, panel: &[Int8Block], x: Terms, sums: &mut [Sums]) {
         // SAFETY: `self` exists only if the CPU has the features that the kernel enables.
-        unsafe { int8(*self, panel, x, sums) }
+        unsafe {
+            if self.vnni { int8_vnni(*self, panel, x, sums) } else { int8(*self, panel, x, sums) }
+        }
     }
 
     fn mxfp4(&self, panel: Mxfp4, x: Terms, sums: &mut [Sums]) {
         // SAFETY: as above.
-        unsafe { mxfp4(*self, panel, x, sums) }
+        unsafe {
+            if self.vnni { mxfp4_vnni(*self, panel, x, sums) } else { mxfp4(*self, panel, x, sums) }
+        }
     }
 }
 
@@ -64,11 +76,72 @@ fn int8(set: Avx2, panel: &[Int8Block], x: Terms, sums: &mut [Sums]) {
     }
 }
 
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+fn int8_vnni(set: Avx2, panel: &[Int8Block], x: Terms, sums: &mut [Sums]) {
+    for (block, Int8Block { integers, scales }) in panel.iter().enumerate() {
+        Int8Block::lines_ahead(panel, block).for_each(|line| set.prefetch(line));
+        let terms = x.of_block(block);
+        for first in (0..PANEL).step_by(8) {
+            let scales = _mm256_cvtph_ps(pod_read_unaligned(cast_slice(&scales[first..][..8])));
+            let mut raised = [_mm256_set1_epi8(-128); GROUPS];
+            for (raised, rows) in raised.iter_mut().zip(integers) {
+                *raised =
+                    _mm256_xor_si256(*raised, pod_read_unaligned(cast_slice(&rows[first..][..8])));
+            }
+            for term in terms {
+                add_scaled(set, sums, first, raised_dots(&raised, term), scales, term);
+            }
+        }
+    }
+}
+
+/// Of weights that are raised by 128. Two chains halve the wait for each.
+#[inline]
+#[target_feature(enable = "avx2,avxvnni")]
+fn raised_dots(raised: &[__m256i; GROUPS], term: &Term) -> __m256i {
+    let mut dots = [_mm256_set1_epi32(term.correction), _mm256_setzero_si256()];
+    for (group, &raised) in raised.iter().enumerate() {
+        dots[group % 2] = _mm256_dpbusd_avx_epi32(
+            dots[group % 2],
+            raised,
+            _mm256_set1_epi32(cast(term.integers[group])),
+        );
+    }
+    _mm256_add_epi32(dots[0], dots[1])
+}
+
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+fn mxfp4_vnni(set: Avx2, panel: Mxfp4, x: Terms, sums: &mut [Sums]) {
+    mxfp4_by::<-128>(set, panel, x, sums, |raised, term| raised_dots(raised, term));
+}
+
 #[target_feature(enable = "avx2,fma,f16c")]
 fn mxfp4(set: Avx2, panel: Mxfp4, x: Terms, sums: &mut [Sums]) {
-    let (codes, mut scales) = (panel.codes(), ScaleWords::new());
     // Raised by 16 the integers are unsigned, and eight products still fit in 16 bits.
-    let raised = _mm256_broadcastsi128_si256(cast(E2M1_X2.map(|integer| integer + 16)));
+    mxfp4_by::<16>(set, panel, x, sums, |raised, term| {
+        let mut pairs = [_mm256_setzero_si256(); 2];
+        for (group, &raised) in raised.iter().enumerate() {
+            let x = _mm256_set1_epi32(cast(term.integers[group]));
+            pairs[group / 4] = _mm256_add_epi16(pairs[group / 4], _mm256_maddubs_epi16(raised, x));
+        }
+        let dots = _mm256_add_epi32(widen_pairs(pairs[0]), widen_pairs(pairs[1]));
+        _mm256_add_epi32(dots, _mm256_srai_epi32::<3>(_mm256_set1_epi32(term.correction)))
+    });
+}
+
+/// `dots` is given eight rows of a block, as bytes to which `RAISE` has been added.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn mxfp4_by<const RAISE: i8>(
+    set: Avx2,
+    panel: Mxfp4,
+    x: Terms,
+    sums: &mut [Sums],
+    dots: impl Fn(&[__m256i; GROUPS], &Term) -> __m256i,
+) {
+    let (codes, mut scales) = (panel.codes(), ScaleWords::new());
+    let raised =
+        _mm256_broadcastsi128_si256(cast(E2M1_X2.map(|integer| integer.wrapping_add(RAISE))));
     let look_up =
         |codes| _mm256_shuffle_epi8(raised, _mm256_and_si256(codes, _mm256_set1_epi8(15)));
     for block in 0..panel.blocks() {
@@ -87,15 +160,7 @@ fn mxfp4(set: Avx2, panel: Mxfp4, x: Terms, sums: &mut [Sums]) {
             }
             let scales = set.decode_scale(&words[first..], shift);
             for term in terms {
-                let mut pairs = [_mm256_setzero_si256(); 2];
-                for (group, &integers) in integers.iter().enumerate() {
-                    let x = _mm256_set1_epi32(cast(term.integers[group]));
-                    pairs[group / 4] =
-                        _mm256_add_epi16(pairs[group / 4], _mm256_maddubs_epi16(integers, x));
-                }
-                let dots = _mm256_add_epi32(widen_pairs(pairs[0]), widen_pairs(pairs[1]));
-                let correction = _mm256_srai_epi32::<3>(_mm256_set1_epi32(term.correction));
-                add_scaled(set, sums, first, _mm256_add_epi32(dots, correction), scales, term);
+                add_scaled(set, sums, first, dots(&integers, term), scales, term);
             }
         }
     }

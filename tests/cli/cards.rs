@@ -1,0 +1,94 @@
+//! These need the made-up driver of `tests/cuda`, which can be told to fail.
+
+use super::*;
+
+const FLAGS: [&str; 7] = ["--demo", "--ids", "1,2,3", "--max-new", "6", "--draft", "off"];
+
+fn with_card(fixture: &Fixture, words: &[&str]) -> Command {
+    let mut command = fixture.millrace();
+    command.args(words).env("LD_LIBRARY_PATH", std::env::var_os("LD_LIBRARY_PATH").unwrap());
+    command
+}
+
+fn run(fixture: &Fixture, flags: &[&str]) -> Command {
+    with_card(fixture, &[&["run", "--json"], &FLAGS[..], flags].concat())
+}
+
+fn hash_and_notes(command: &mut Command) -> (Value, String) {
+    let output = succeed(command);
+    (
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()["logits_sha256"].take(),
+        stderr(&output),
+    )
+}
+
+#[test]
+#[ignore = "needs the made-up driver"]
+fn cuda_is_chosen_only_if_it_fits_and_gives_the_cpus_bits() {
+    let fixture = Fixture::empty();
+    let (expected, notes) = hash_and_notes(&mut run(&fixture, &["--device", "cpu"]));
+    assert!(notes.contains("[device] cpu"), "{notes}");
+    let (found, notes) = hash_and_notes(&mut run(&fixture, &[]));
+    assert!(found == expected && notes.contains("[device] cuda:0, made-up card"), "{notes}");
+
+    let faults: [(&[&str], &str, &str); 2] = [
+        (&[], "gate", "CPU's bits in an activation"),
+        (&["--gpu-memory", "0.5GB"], "", "--gpu-memory allows"),
+    ];
+    for (flags, skipped, cause) in faults {
+        let faulty = |device| {
+            let mut command = run(&fixture, flags);
+            command
+                .args(["--device", device])
+                .envs((!skipped.is_empty()).then_some(("MADE_UP_CARD_SKIPS", skipped)));
+            command
+        };
+        let (found, notes) = hash_and_notes(&mut faulty("auto"));
+        assert!(
+            found == expected && notes.contains(cause) && notes.contains("[device] cpu"),
+            "{notes}"
+        );
+        assert_refused(&mut faulty("cuda"), cause, "--device cpu");
+    }
+    assert_refused(&mut run(&fixture, &["--device", "cuda:1"]), "no card 1", "--device cpu");
+}
+
+#[test]
+#[ignore = "needs the made-up driver"]
+fn cuda_failing_at_any_point_is_an_error_and_a_job_loses_nothing() {
+    let fixture = Fixture::empty();
+    for launches in ["0", "200", "400", "700", "1000"] {
+        assert_refused(
+            run(&fixture, &["--device", "cuda"]).env("MADE_UP_CARD_FAILS_AFTER", launches),
+            "has failed",
+            "--device cpu",
+        );
+    }
+    let line = |id| {
+        format!(
+            r#"{{"custom_id":"{id}","method":"POST","url":"/v1/completions","body":{{"prompt":"{id}","max_tokens":8}}}}"#
+        )
+    };
+    std::fs::write(fixture.path("in.jsonl"), [line("a"), line("b")].join("\n")).unwrap();
+    let batch = |output, device| {
+        with_card(
+            &fixture,
+            &["batch", "in.jsonl", "--demo", "--output", output, "--device", device],
+        )
+    };
+    let failed =
+        batch("resumed.jsonl", "cuda").env("MADE_UP_CARD_FAILS_AFTER", "1000").output().unwrap();
+    assert!(
+        failed.status.code() == Some(1) && stderr(&failed).contains("has failed"),
+        "{}",
+        stderr(&failed)
+    );
+    let [resumed, whole] = ["resumed.jsonl", "whole.jsonl"].map(|name| {
+        succeed(&mut batch(name, "cpu"));
+        let choices = |line| {
+            serde_json::from_str::<Value>(line).unwrap()["response"]["body"]["choices"].take()
+        };
+        Vec::from_iter(std::fs::read_to_string(fixture.path(name)).unwrap().lines().map(choices))
+    });
+    assert!(resumed == whole && resumed.len() == 2 && resumed[0].is_array());
+}
