@@ -61,7 +61,7 @@ pub fn choose(
             open(ordinal)
                 .and_then(|card| card.context("no NVIDIA card with a driver was found"))
                 .map_err(|error| {
-                anyhow!("--device cuda cannot be used: {error:#}.\nMend that, or use --device cpu.")
+                anyhow!("--device cuda cannot be used: {error:#}.\nUse --device cpu until that is put right.")
             })?,
         ),
     };

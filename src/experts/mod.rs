@@ -63,10 +63,13 @@ pub struct Room {
 
 impl Room {
     /// Divides memory for `experts` beyond the least ring. A wide pass computes for long between two
-    /// layers' reads, so it borrows a little of the cache to keep the drives going.
+    /// layers' reads, so it borrows some of the cache to keep the drives going.
     pub fn for_pass(config: &Config, experts: usize, rows: usize) -> Self {
-        let is_wide = rows * config.num_experts_per_token >= config.num_experts;
-        let read_ahead = if is_wide { (experts / 8).min(config.num_experts / 4) } else { 0 };
+        let read_ahead = match rows * config.num_experts_per_token / config.num_experts {
+            0 => 0,
+            1..64 => (experts / 8).min(config.num_experts / 4),
+            _ => (experts / 4).min(config.num_experts),
+        };
         let slots = (experts - read_ahead).min(config.expert_count());
         Self { slots, ring: Experts::least_ring(config) + read_ahead }
     }

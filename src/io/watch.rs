@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 
@@ -14,6 +14,9 @@ use anyhow::{Context, Result, anyhow};
 pub const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 5 } else { 30 });
 /// Silence is counted in steps, so that time spent suspended does not count.
 const STEP: Duration = Duration::from_millis(250);
+
+/// Work that is done within this time would take longer to wake from than to wait for.
+const WAKING: Duration = Duration::from_micros(400);
 
 #[derive(Clone, Default)]
 pub struct Pulse(Arc<AtomicBool>);
@@ -50,6 +53,13 @@ impl<T: Send + 'static> Watched<T> {
 
     /// `None` if the work has been silent for [`PATIENCE`].
     pub fn wait(self) -> Option<T> {
+        let started = Instant::now();
+        while started.elapsed() < WAKING {
+            match self.result.try_recv() {
+                Ok(result) => return Some(result),
+                Err(_) => thread::yield_now(),
+            }
+        }
         let mut silence = Duration::ZERO;
         while silence < PATIENCE {
             match self.result.recv_timeout(STEP) {

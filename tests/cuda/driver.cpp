@@ -64,7 +64,7 @@ static Kernel wrap(void (*kernel)(Parameters...)) {
 #define NAMED(kernel) {#kernel, wrap(kernel)}
 static std::map<std::string, Kernel> kernels = {
     NAMED(add), NAMED(bf16_narrow), NAMED(bf16_wide), NAMED(choose_positions), NAMED(combine), NAMED(copy_rows),
-    NAMED(delta_rule), NAMED(gate), NAMED(gather), NAMED(int8_narrow), NAMED(int8_wide), NAMED(layer_norm),
+    NAMED(delta_rule), NAMED(fetch), NAMED(gate), NAMED(gather), NAMED(int8_narrow), NAMED(int8_wide), NAMED(layer_norm),
     NAMED(merge_spans), NAMED(mix), NAMED(mxfp4_exact_narrow), NAMED(mxfp4_exact_wide), NAMED(mxfp4_narrow),
     NAMED(mxfp4_wide), NAMED(quantize), NAMED(rms_norm), NAMED(route), NAMED(scatter), NAMED(score_positions),
     NAMED(situ), NAMED(sum_spans), NAMED(turn_expert), NAMED(turn_int8),

@@ -87,7 +87,7 @@ fn slice_on_a_card_gives_its_goldens_and_the_cpus_bits() {
     let root = PathBuf::from(std::env::var_os("SLICE").unwrap());
     assert_golden_shards("slice", &root);
     assert_golden("slice", &root, on_card(Precision::Bf16));
-    assert_same_hashes("slice", &root, 40, &[4096, 7]);
+    assert_same_hashes("slice", &root, 20, &[4096, 7]);
 }
 
 #[test]

@@ -237,7 +237,7 @@ impl Driver {
             (Vec::from_iter(arguments.iter().map(address)), grid.map(|size| size as u32));
         let (function, stream) = (self.kernels[kernel], self.stream(queue));
         // SAFETY: the call copies the arguments, none of which is shorter than its parameter. Of the
-        // host's memory, kernels are given only that of spilled states, which no Rust code touches.
+        // host's memory, kernels write only that of spilled states, which no Rust code touches.
         self.call(kernel, || unsafe {
             let (threads, arguments) = (threads as u32, addresses.as_mut_ptr());
             cu::cuLaunchKernel(function, x, y, z, threads, 1, 1, 0, stream, arguments, null_mut())

@@ -12,6 +12,10 @@ use crate::kernels::{Assignment, Device, Expert, ExpertWork, Held, Precision};
 pub const IN_TRANSIT: usize = 6;
 /// Landings that rest between two uses, so that a copy need not wait for the kernel that empties one.
 pub const RESTING: usize = 4;
+/// As in `source/packing.cuh`.
+const MOST_RUNS: usize = 64;
+/// Enough to fill the bus.
+const FETCHING_BLOCKS: usize = 16;
 /// Of all the experts in one launch.
 pub const MOST_ROWS: usize = 4096;
 
@@ -50,7 +54,7 @@ impl Transit {
 type Job<'a> = (&'a CardExpert, &'a [Assignment]);
 
 impl Card {
-    /// Starts copying, beside all computing. The expert's bytes should stay as they are until the transit
+    /// Starts copying, beside all computing. The expert's bytes must stay mapped, and should stay as they are, until the transit
     /// is gone.
     pub fn send(&self, Expert { gate, up, down }: &Expert) -> Transit {
         let parts = || [gate, up, down].into_iter().flat_map(|matrix| matrix.parts());
@@ -64,13 +68,37 @@ impl Card {
             Landing { memory, filled: Event::new(&self.driver), emptied }
         });
         landing.emptied.hold_back(Queue::Copies);
-        let mut offset = 0;
-        for part in parts() {
-            landing.memory.start_writing(offset, part, Queue::Copies);
-            offset += part.len();
+        // A kernel loses less time between the parts, but must wait for room beside a wide pass.
+        if !(self.cpu_keeps_up() && self.fetch(parts(), &landing.memory)) {
+            let mut offset = 0;
+            for part in parts() {
+                landing.memory.start_writing(offset, part, Queue::Copies);
+                offset += part.len();
+            }
         }
         landing.filled.mark(Queue::Copies);
         Transit { landing, latent: gate.columns(), inner: down.columns() }
+    }
+
+    /// Returns false unless all parts are pinned and aligned.
+    fn fetch<'a>(&self, parts: impl Iterator<Item = &'a [u8]>, to: &Memory) -> bool {
+        let (mut runs, mut count) = ([0; 2 * MOST_RUNS], 0);
+        for part in parts {
+            let is_aligned = (part.as_ptr().addr() | part.len()).is_multiple_of(16);
+            let address =
+                self.driver.address_of(part).ok().filter(|_| is_aligned && count < MOST_RUNS);
+            let Some(address) = address else { return false };
+            runs[2 * count..][..2].copy_from_slice(&[address, part.len() as u64 / 16]);
+            count += 1;
+        }
+        self.driver.launch_in(
+            Queue::Copies,
+            "fetch",
+            [FETCHING_BLOCKS, 1, 1],
+            256,
+            arguments![&runs, count, to],
+        );
+        true
     }
 
     /// Waits for the copy. Computing never does, so the CPU can always get its inputs at once.

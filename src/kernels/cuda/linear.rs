@@ -101,8 +101,10 @@ impl Card {
     pub(super) fn quantize(&self, x: &Rows, sources: u64, groups: usize) -> Memory {
         let blocks = x.width / BLOCK;
         let terms = Memory::new(&self.driver, blocks * groups * TERM_BLOCK_BYTES);
+        // With few rows, only more threads for each can fill the card.
+        let threads = if groups == 1 && blocks > 128 { 1024 } else { 512 };
         let arguments = arguments![&x.memory, sources, x.count, blocks, &terms];
-        self.driver.launch("quantize", [groups * GROUP, 1, 1], 512, arguments);
+        self.driver.launch("quantize", [groups * GROUP, 1, 1], threads, arguments);
         terms
     }
 

@@ -70,11 +70,9 @@ impl Memory {
     }
 
     fn spilled(driver: &Arc<Driver>, bytes: usize) -> Result<Self> {
-        let (mut pages, mut address) = (Pages::for_weights(bytes)?, 0);
+        let mut pages = Pages::for_weights(bytes)?;
         pages.pin(|start, bytes| Pin::new(driver, start, bytes))?;
-        let start = pages.as_mut_ptr().cast();
-        // SAFETY: it writes one address.
-        driver.attempt(|| unsafe { cu::cuMemHostGetDevicePointer_v2(&mut address, start, 0) })?;
+        let address = driver.address_of(&pages)?;
         Ok(Self {
             driver: Arc::clone(driver),
             address,
@@ -155,6 +153,14 @@ impl Memory {
 }
 
 impl Driver {
+    /// Where kernels find pinned memory.
+    pub fn address_of(&self, bytes: &[u8]) -> Result<u64> {
+        let (mut address, start) = (0, bytes.as_ptr().cast_mut().cast());
+        // SAFETY: it writes one address.
+        self.attempt(|| unsafe { cu::cuMemHostGetDevicePointer_v2(&mut address, start, 0) })
+            .map(|()| address)
+    }
+
     /// Each end is an address, and the values from one row to the next.
     pub fn copy_rows(&self, from: (u64, usize), to: (u64, usize), rows: usize, width: usize) {
         let count = rows * width;

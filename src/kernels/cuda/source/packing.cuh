@@ -11,6 +11,33 @@ KERNEL(256) turn_int8(Int8Block* blocks, u64 count) {
     blocks[index].odd[lane()] = odd;
 }
 
+const int MOST_RUNS = 64;
+
+struct Runs {
+    struct {
+        const uint4* start;
+        u64 count;
+    } list[MOST_RUNS];
+};
+
+// Reads runs of the host's memory over the bus, and lays them end to end.
+KERNEL(256) fetch(const __grid_constant__ Runs runs, int count, uint4* out) {
+    const int EACH = 4;
+    int threads = gridDim.x * 256;
+    for (int run = 0; run < count; out += runs.list[run++].count) {
+        int length = runs.list[run].count;
+        for (int first = thread_in_grid(); first < length; first += EACH * threads) {
+            uint4 loaded[EACH] = {};
+#pragma unroll
+            for (int at = 0; at < EACH; at++)
+                if (first + at * threads < length) loaded[at] = runs.list[run].start[first + at * threads];
+#pragma unroll
+            for (int at = 0; at < EACH; at++)
+                if (first + at * threads < length) out[first + at * threads] = loaded[at];
+        }
+    }
+}
+
 INLINE unsigned even_nibbles(unsigned word) {
     word &= 0x0f0f0f0fu;
     word = (word | word >> 4) & 0x00ff00ffu;
@@ -70,8 +97,9 @@ INLINE uint2 take_term(float (&values)[8], float scale) {
 
 // A thread block to each place in the groups. `sources` has the row of each place, if that is not the
 // place itself; a row past the last stands for zeros.
-KERNEL(512) quantize(const float* x, const unsigned* sources, int rows, int blocks, TermBlock* terms) {
-    __shared__ float thresholds[MOST_BLOCKS];
+KERNEL(1024) quantize(const float* x, const unsigned* sources, int rows, int blocks, TermBlock* terms) {
+    __shared__ float4 quads[MOST_BLOCKS / 4 + 1];
+    float* thresholds = (float*)quads;
     unsigned row = sources ? sources[blockIdx.x] : blockIdx.x;
     int place = blockIdx.x % 8, t = threadIdx.x % 4, groups = gridDim.x / 8, step = blockDim.x / 4;
     bool is_there = row < (unsigned)rows;
@@ -83,6 +111,7 @@ KERNEL(512) quantize(const float* x, const unsigned* sources, int rows, int bloc
         float largest = largest_of_block(values);
         if (block < blocks && t == 0) thresholds[block] = 4.0f * largest;
     }
+    if (threadIdx.x < 4) thresholds[blocks + threadIdx.x] = infinity();
     __syncthreads();
     for (int first = 0; first < blocks; first += step) {
         int block = first + threadIdx.x / 4;
@@ -91,8 +120,11 @@ KERNEL(512) quantize(const float* x, const unsigned* sources, int rows, int bloc
         // It is over the lower median's threshold if it is over more than half of them.
         int below = 0;
         if (is_there) {
-#pragma unroll 8
-            for (int other = t; other < blocks; other += 4) below += largest > thresholds[other];
+#pragma unroll 4
+            for (int quad = t; 4 * quad < blocks; quad += 4) {
+                float4 other = quads[quad];
+                below += (largest > other.x) + (largest > other.y) + (largest > other.z) + (largest > other.w);
+            }
         }
         below += __shfl_xor_sync(ALL_LANES, below, 1);
         below += __shfl_xor_sync(ALL_LANES, below, 2);
