@@ -22,8 +22,8 @@ use super::terminal::{say, show};
 use crate::bench::campaign::workloads::{self, FRANCE, USUAL, Workload};
 use crate::bench::campaign::{Arm, Campaign, Record, cannot_write, divergence};
 use crate::engine::{Keeping, Opened};
-use crate::io::create_private_dir;
 use crate::io::system::{self, show_bytes};
+use crate::io::{Awake, create_private_dir};
 use crate::text::Codec;
 
 /// deltafin's.
@@ -278,7 +278,7 @@ pub fn run(flags: &Flags, matches: &ArgMatches) -> Result<ExitCode> {
     system::trim_heap();
 
     say(&format!("[benchmark] {} runs, into {}", campaign.runs(), campaign.directory.display()));
-    let interrupt = catch_interrupts()?;
+    let (interrupt, _awake) = (catch_interrupts()?, Awake::hold());
     let verdict = campaign.run(
         &interrupt,
         |Record { run_number, config_name, wall_s, errors, .. }| {

@@ -18,7 +18,7 @@ use super::report::{Report, native_line, stats_line, step_event};
 use super::terminal::say;
 use crate::bench::campaign::workloads::FRANCE;
 use crate::engine::{Event, Finish, Keeping, Opened, Output, Request};
-use crate::io::read_text;
+use crate::io::{Awake, read_text};
 use crate::openai;
 use crate::text::{Codec, Conversation, Message, Prompt, ResponseFormat, Role};
 
@@ -105,6 +105,7 @@ impl Run<'_> {
         let request = self.start(input, &opened)?;
 
         self.phase = "load";
+        let _awake = Awake::hold();
         let (options, config) = (opened.options.clone(), opened.config().clone());
         let planned = opened.plan_for(&request)?;
         let (plan, missing) = (planned.summary(), planned.drives().missing().count());

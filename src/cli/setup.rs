@@ -21,6 +21,7 @@ use crate::install::source::{K3, K3_1, SMALL_FILES, Source, is_plain_name};
 use crate::install::{
     DriveSet, Install, Locations, copier, default_root, pinned, real_path, targets,
 };
+use crate::io::Awake;
 use crate::io::system::{self, show_bytes};
 
 const PRIVACY: &str = "experts will be fetched as prompts need them, so the host can see which experts \
@@ -230,7 +231,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     }
 
     flags.location.drives.iter().try_for_each(|drive| targets::create(drive))?;
-    let _lock = download::lock(root)?;
+    let (_lock, _awake) = (download::lock(root)?, Awake::hold());
     let progress = byte_progress("[setup]", download_bytes);
     let maps = {
         let fetcher = flags.network.fetcher(&hub, &source, &progress);

@@ -15,7 +15,7 @@ use crate::install::download::{has_size, tensor_path};
 use crate::install::source::Source;
 use crate::install::{Locations, targets};
 use crate::io::Paces;
-use crate::io::system::{free_disk_bytes, show_bytes};
+use crate::io::system::{free_disk_bytes, show_bytes, takes_file_of};
 use crate::kernels::Precision;
 
 /// All sizes are of what is still missing.
@@ -24,6 +24,7 @@ pub struct Needs {
     expert_bytes: u64,
     drafter_bytes: u64,
     pub int8_bytes: u64,
+    largest_file_bytes: u64,
     /// One for each filesystem, the model's own first: a directory that exists, and its free bytes.
     rooms: Vec<(PathBuf, Option<u64>)>,
     paces: Paces,
@@ -80,10 +81,18 @@ impl Needs {
                 rooms.push((existing.to_owned(), free_disk_bytes(existing)));
             }
         }
+        let trunk_files = Vec::from_iter(
+            tensors::trunk(config)
+                .map(|tensor| lacks(tensor_path(root, &tensor.name), tensor.bytes() as u64)),
+        );
         Self {
-            trunk_bytes: tensors::trunk(config)
-                .map(|tensor| lacks(tensor_path(root, &tensor.name), tensor.bytes() as u64))
-                .sum(),
+            largest_file_bytes: trunk_files
+                .iter()
+                .copied()
+                .chain(drafter_files.clone())
+                .max()
+                .unwrap_or(0),
+            trunk_bytes: trunk_files.iter().sum(),
             expert_bytes: (0..config.expert_count()).map(expert).sum(),
             drafter_bytes: drafter_files.sum(),
             int8_bytes: spine
@@ -134,6 +143,12 @@ impl Needs {
             show_bytes(own),
             self.rooms[0].0.display(),
             show_bytes(free(&self.rooms[0]))
+        );
+        ensure!(
+            takes_file_of(&self.rooms[0].0, self.largest_file_bytes),
+            "the filesystem of {} cannot hold a file of {}.\nChoose a --model-root on one that can, such as ext4, exFAT or APFS.",
+            self.rooms[0].0.display(),
+            show_bytes(self.largest_file_bytes)
         );
         ensure!(
             self.download_bytes(streams) == 0 || in_all >= all,

@@ -1,5 +1,5 @@
 //! The card's memory. Its share of the trunk is fixed at the start. The rest is for work: a pass, the
-//! sequences' states, and experts in whatever those two leave. Plain logic, with no card.
+//! sequences' states, and experts in whatever those two leave.
 
 use anyhow::{Result, bail};
 
@@ -10,7 +10,7 @@ use crate::io::system::show_bytes;
 use crate::kernels::{Card, Precision, Widths};
 use crate::model::footprint;
 
-/// What NVIDIA's driver takes for a process, and loses between allocations.
+/// What NVIDIA's driver takes for a process.
 pub const DRIVER_BYTES: usize = 800_000_000;
 /// The trunk leaves room for one sequence of this length, beside a pass of the usual width.
 const USUAL_POSITIONS: usize = 8192;
@@ -26,6 +26,11 @@ pub struct CardPlan {
     work_bytes: usize,
     /// States beyond this lie in the host's memory.
     pub state_bytes: usize,
+    /// What was free at the start, and the most that the card held when we last looked.
+    free_bytes: usize,
+    peak_bytes: usize,
+    /// What is gone beyond that: gaps between allocations, tables for pinned memory, other programs.
+    lost_bytes: usize,
 }
 
 impl CardPlan {
@@ -64,8 +69,11 @@ impl CardPlan {
                 show_bytes(has)
             );
         }
-        let (rest, wide_pass) =
-            (limit_bytes - fixed, Card::scratch_bytes(&widths, WIDEST_PASS, USUAL_POSITIONS));
+        let (rest, wide_pass) = (
+            limit_bytes - fixed,
+            Card::scratch_bytes(&widths, WIDEST_PASS, USUAL_POSITIONS)
+                + Card::spill_bytes(&widths, USUAL_POSITIONS),
+        );
         let beside =
             |work: usize| Residency::new(config, spine, rest - work.min(rest / 3 * 2).max(least));
         let work = wide_pass + footprint::sequence_bytes(config, USUAL_POSITIONS);
@@ -80,7 +88,29 @@ impl CardPlan {
             work_bytes,
             state_bytes: work_bytes.saturating_sub(wide_pass + residency.layer_bytes),
             residency,
+            free_bytes: 0,
+            peak_bytes: 0,
+            lost_bytes: 0,
         })
+    }
+
+    /// Before anything is loaded.
+    pub fn impose_on(&mut self, card: &Card) -> Result<()> {
+        card.set_limits(self.limit_bytes, self.state_bytes);
+        self.free_bytes = card.free_bytes()?;
+        Ok(())
+    }
+
+    /// Measures what is lost, whenever the card has held more than before. The cache pays for it. Returns
+    /// whether it has grown.
+    pub fn heed(&mut self, card: &Card) -> bool {
+        if card.peak_bytes() == std::mem::replace(&mut self.peak_bytes, card.peak_bytes()) {
+            return false;
+        }
+        let taken = card.free_bytes().map_or(0, |free| self.free_bytes.saturating_sub(free));
+        let before = self.lost_bytes;
+        self.lost_bytes = before.max(taken.saturating_sub(self.peak_bytes));
+        self.lost_bytes > before
     }
 
     /// What a pass leaves for experts; `None` if it does not fit.
@@ -97,8 +127,8 @@ impl CardPlan {
     }
 
     pub fn slots(&self, load: Load, rows: usize) -> usize {
-        let slots =
-            self.spare_bytes(load, rows).unwrap_or(0) / Pieces::new(&self.config).expert_bytes();
+        let slots = self.spare_bytes(load, rows).unwrap_or(0).saturating_sub(self.lost_bytes)
+            / Pieces::new(&self.config).expert_bytes();
         slots.min(self.config.expert_count())
     }
 }
@@ -126,7 +156,7 @@ mod tests {
                 plan.trunk_bytes
             );
             assert!(
-                plan.spare_bytes(load(4096), 4096).is_some()
+                plan.spare_bytes(load(4096).with(1 << 32), 4096).is_some()
                     && plan.spare_bytes(load(1 << 20), 16).is_some()
             );
             assert!(plan.slots(load(100), 1) > plan.slots(load(4096), 4096) + 100);

@@ -43,8 +43,9 @@ pub fn choose(
 ) -> Result<(Processor, Option<CardPlan>)> {
     let open = |ordinal| -> Result<_> {
         let Some(card) = Card::open(ordinal, &cpu)? else { return Ok(None) };
-        let plan = CardPlan::new(config, options.spine, options.card_bytes, card.spare_bytes()?)?;
-        card.set_limits(plan.limit_bytes, plan.state_bytes);
+        let mut plan =
+            CardPlan::new(config, options.spine, options.card_bytes, card.spare_bytes()?)?;
+        plan.impose_on(&card)?;
         Ok(Some((Processor::Card(Arc::new(card)), Some(plan))))
     };
     let chosen = match options.device {

@@ -13,7 +13,7 @@ use crate::checkpoint::Config;
 use crate::draft::{DEEPEST, Footprint};
 use crate::experts::{Experts, Room};
 use crate::io::system::{self, show_bytes};
-use crate::kernels::{Cpu, LOGIT_ROWS, Precision, Widths};
+use crate::kernels::{Card, Cpu, LOGIT_ROWS, Precision, Widths};
 use crate::model::footprint;
 
 /// Past this, arithmetic sets the pace and a wider pass only takes the cache's memory.
@@ -148,7 +148,7 @@ impl MemoryPlan {
         plan.pressure.air_bytes = air.min(usable_bytes - limit) as usize;
         let loading = plan.fixed_bytes - Experts::least_bytes(config, drives)
             + footprint::loading_bytes(config)
-                .max(plan.card.as_ref().map_or(0, |_| trunk::card_loading_bytes(config, spine)));
+            + plan.card.as_ref().map_or(0, |_| trunk::card_loading_bytes(config, spine));
         let needed = plan.bytes_without_cache(load, 1).max(loading);
         ensure!(
             plan.card_has_room(load, 1),
@@ -281,6 +281,11 @@ impl MemoryPlan {
         self.limit_bytes
             .checked_sub(self.bytes_without_cache(load, rows))
             .filter(|_| self.card_has_room(load, rows))
+    }
+
+    /// Returns whether the split has changed.
+    pub fn heed_card(&mut self, card: &Card) -> bool {
+        self.card.as_mut().is_some_and(|plan| plan.heed(card))
     }
 
     pub fn card_has_room(&self, load: Load, rows: usize) -> bool {

@@ -246,7 +246,11 @@ impl Planned {
 
     /// Tells `loading` the share of the trunk that is loaded, and then `reserving` that of the cache's
     /// memory, which would otherwise be taken from the system bit by bit while reading.
-    pub fn load(self, loading: impl Fn(f64), reserving: impl Fn(f64) + Sync) -> Result<Engine> {
+    pub fn load(
+        self,
+        loading: impl Fn(f64) + Sync,
+        reserving: impl Fn(f64) + Sync,
+    ) -> Result<Engine> {
         let Self {
             opened: Opened { install, vocabulary, processor, options, .. },
             mut plan,

@@ -70,7 +70,8 @@ impl Runner {
         if self.usage_saved.elapsed() >= USAGE_INTERVAL {
             self.save_usage();
         }
-        if self.plan.heed_pressure() {
+        let card_is_fuller = self.processor.card().is_some_and(|card| self.plan.heed_card(card));
+        if self.plan.heed_pressure() || card_is_fuller {
             self.make_room(self.room_for.0, self.room_for.1)
         } else {
             Ok(())

@@ -86,7 +86,8 @@ impl Bus {
 
     pub fn send(&mut self, expert: usize, buffer: &mut Buffer, pieces: &Pieces) {
         buffer.pages_mut().for_each(|pages| self.card.pin(pages));
-        self.in_transit.push_back((expert, self.card.send(&buffer.view(pieces))));
+        let is_pinned = buffer.pages_mut().all(|pages| pages.is_pinned());
+        self.in_transit.push_back((expert, self.card.send(&buffer.view(pieces), is_pinned)));
     }
 
     /// Waits for the oldest.

@@ -102,6 +102,10 @@ impl Pages {
         Ok(())
     }
 
+    pub fn is_pinned(&self) -> bool {
+        self.pin.as_ref().is_some_and(|pin| !(**pin).is::<()>())
+    }
+
     pub fn view<T: Pod>(&self) -> &[T] {
         bytemuck::cast_slice(self)
     }

@@ -58,6 +58,13 @@ pub fn free_disk_bytes(path: &Path) -> Option<u64> {
     (stats.f_blocks > 0).then_some(bytes as u64)
 }
 
+/// False if the filesystem caps files below that, as FAT does at 4 GiB. Linux refuses to seek past the cap.
+pub fn takes_file_of(directory: &Path, bytes: u64) -> bool {
+    use std::io::{Seek, SeekFrom};
+    tempfile::tempfile_in(directory)
+        .map_or(true, |mut file| file.seek(SeekFrom::Start(bytes)).is_ok())
+}
+
 /// Has the heap return large blocks to the system as soon as they are freed, which the memory plan
 /// counts on. glibc would otherwise learn to keep them.
 pub fn tune_heap() {

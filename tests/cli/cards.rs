@@ -92,3 +92,16 @@ fn cuda_failing_at_any_point_is_an_error_and_a_job_loses_nothing() {
     });
     assert!(resumed == whole && resumed.len() == 2 && resumed[0].is_array());
 }
+
+#[test]
+#[ignore = "needs the made-up driver"]
+fn cuda_cache_gives_way_when_allocations_take_more_than_they_ask_for() {
+    let fixture = Fixture::tiny();
+    let flags =
+        ["run", "--json", "--model-root", "model", "--ids", "1,2,3,4,5,6", "--max-new", "2"];
+    // Its 106 matrices, 170 vectors and 350 experts would take 1.3 GB.
+    let card = [("MADE_UP_CARD_BYTES", "1200000000"), ("MADE_UP_CARD_GRAIN", "2097152")];
+    let (found, _) =
+        hash_and_notes(with_card(&fixture, &flags).args(["--device", "cuda"]).envs(card));
+    assert_eq!(found, hash_and_notes(fixture.millrace().args(flags)).0);
+}

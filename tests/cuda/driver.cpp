@@ -3,6 +3,7 @@
 //
 // Queued work runs as late as it may, so that a missing wait shows. New and freed memory holds NaNs.
 // MADE_UP_CARD_FAILS_AFTER=N fails the launch after the Nth, and MADE_UP_CARD_SKIPS=KERNEL skips one.
+// MADE_UP_CARD_BYTES is its size, and MADE_UP_CARD_GRAIN what each allocation is rounded up to.
 
 #include <cstdlib>
 #include <deque>
@@ -18,7 +19,13 @@
 
 enum Outcome { SUCCESS = 0, INVALID = 1, OUT_OF_MEMORY = 2, NOT_FOUND = 500, NOT_READY = 600, LAUNCH_FAILED = 719 };
 
-const size_t CARD_BYTES = 4ull << 30;
+static size_t setting(const char* name, size_t usual) { return getenv(name) ? atol(getenv(name)) : usual; }
+
+static const size_t CARD_BYTES = setting("MADE_UP_CARD_BYTES", 4ull << 30), GRAIN = setting("MADE_UP_CARD_GRAIN", 1);
+// What allocations take, and the most that they have taken since the pool was trimmed.
+static size_t used_bytes, reserved_bytes;
+
+static size_t taken_by(size_t bytes) { return (bytes + GRAIN - 1) / GRAIN * GRAIN; }
 
 typedef std::function<void()> Work;
 
@@ -112,25 +119,27 @@ CALL(cuEventRecord, (Event* event, Stream* stream), *event = {stream, stream->ad
 CALL(cuEventSynchronize, (Event* event), event->pass())
 CALL(cuEventQuery, (Event* event), return event->queries++ < 2 ? NOT_READY : event->pass())
 
-CALL(cuMemGetInfo_v2, (size_t* free, size_t* total), *free = *total = CARD_BYTES)
+CALL(cuMemGetInfo_v2, (size_t* free, size_t* total), *free = CARD_BYTES - reserved_bytes, *total = CARD_BYTES)
 CALL(cuDeviceGetDefaultMemPool, (void** pool, int), *pool = &kernels)
 CALL(cuMemPoolSetAttribute, (void*, int, void*))
+CALL(cuMemPoolTrimTo, (void*, size_t), reserved_bytes = used_bytes)
 CALL(cuMemHostRegister_v2, (void* start, size_t bytes, unsigned), if (!pinned.emplace(start, bytes).second) return INVALID)
 CALL(cuMemHostUnregister, (void* start), if (!pinned.erase(start)) abort())
-CALL(cuMemHostGetDevicePointer_v2, (void** address, void* start, unsigned), if (!is_within(pinned, start, 1)) return INVALID; *address = start)
+CALL(cuMemHostGetDevicePointer_v2, (void** address, void* start, unsigned), if (!is_within(pinned, start, 1)) abort(); *address = start)
 
 // A guard after each allocation must still be whole when that is freed.
 const size_t GUARD_BYTES = 256;
 
 CALL(cuMemAllocAsync, (void** address, size_t bytes, Stream*), {
-    if (bytes > CARD_BYTES || posix_memalign(address, 256, bytes + GUARD_BYTES)) return OUT_OF_MEMORY;
+    if (used_bytes + taken_by(bytes) > CARD_BYTES || posix_memalign(address, 256, bytes + GUARD_BYTES)) return OUT_OF_MEMORY;
     memset(*address, 0xff, bytes + GUARD_BYTES);
     allocated[*address] = bytes;
+    reserved_bytes = max(reserved_bytes, used_bytes += taken_by(bytes));
 })
 
 CALL(cuMemFreeAsync, (unsigned char* address, Stream* stream), {
     size_t bytes = allocated.at(address);
-    allocated.erase(address);
+    allocated.erase(address), used_bytes -= taken_by(bytes);
     stream->add([=] {
         if (std::count(address + bytes, address + bytes + GUARD_BYTES, 0xff) != GUARD_BYTES) abort();
         memset(address, 0xff, bytes), free(address);

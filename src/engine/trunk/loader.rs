@@ -170,10 +170,10 @@ impl Loader {
         self.staging.lock().expect("no holder panics").push(buffer);
     }
 
-    /// Widened.
+    /// Widened. On a thread of its own, so that it does not queue behind matrices.
     pub fn floats(self: &Arc<Self>, name: &str, elements: Range<usize>) -> Result<Vec<f32>> {
-        let name = name.to_owned();
-        self.wait(self.watch(move |loader, _| loader.checkpoint.read_floats(&name, elements)))
+        let (name, checkpoint) = (name.to_owned(), Arc::clone(&self.checkpoint));
+        self.wait(Watched::start(move |_| checkpoint.read_floats(&name, elements))?)
     }
 
     /// End to end. A card would otherwise spend longer on these than on the layers, so nothing is opened

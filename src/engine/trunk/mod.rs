@@ -4,10 +4,11 @@ mod int8_store;
 mod loader;
 mod residency;
 
-use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::checkpoint::Config;
 use crate::checkpoint::tensors::{self, Role, Tensor};
@@ -19,17 +20,17 @@ pub use loader::{loader_threads, staging_bytes};
 pub use residency::Residency;
 
 /// Matrices loaded together, so that small ones keep the drive busy too.
-const GROUP: usize = 8;
+const GROUP: usize = 4;
 /// The same on their way to a card. Two such groups are in memory.
 const CARD_GROUP: usize = 2;
 
-/// What the host holds while the trunk goes to a card: the head, or else two groups and their spares.
+/// What the host holds while the trunk goes to a card: the head, two groups and their spares.
 pub fn card_loading_bytes(config: &Config, spine: Precision) -> usize {
     let bytes = |tensor: &Tensor| spine.matrix_bytes(tensor.shape[0], tensor.shape[1]);
     let mut sizes = Vec::from_iter(spine_tensors(config).iter().map(|(_, tensor)| bytes(tensor)));
     sizes.sort_unstable();
     let head = spine.matrix_bytes(config.vocab_size, config.hidden_size);
-    head.max(sizes.iter().rev().take(3 * CARD_GROUP).sum())
+    head + sizes.iter().rev().take(3 * CARD_GROUP).sum::<usize>()
 }
 
 pub struct Trunk {
@@ -56,7 +57,7 @@ impl Trunk {
         precision: Precision,
         residency: Residency,
         kept: usize,
-        progress: impl Fn(f64),
+        progress: impl Fn(f64) + Sync,
     ) -> Result<(Self, Model<Processor>)> {
         let (config, cpu) = (&install.checkpoint.config, processor.cpu());
         let loader = Loader::new(install, cpu.kernels(), precision, cpu.threads())?;
@@ -79,26 +80,18 @@ impl Trunk {
             .map(|&index| &tensors[index].1);
         let total = own.map(|tensor| tensor.bytes()).sum::<usize>()
             + staying.chain(unmade.iter().copied()).map(Tensor::bytes).sum::<usize>();
-        let done = Cell::new(0);
+        let done = AtomicUsize::new(0);
         let advance = |bytes: usize| {
-            done.set(done.get() + bytes);
-            progress(done.get() as f64 / total as f64);
+            progress((done.fetch_add(bytes, Ordering::Relaxed) + bytes) as f64 / total as f64)
         };
         for tensor in unmade {
             loader.load(&tensor.name)?;
             advance(tensor.bytes());
         }
-        let model = Model::load(
-            processor,
-            config,
-            precision,
-            &ModelSource { loader: &loader, progress: &advance },
-        )?;
-
         let mut trunk = Self {
             spine: Spine(tensors.iter().map(|_| None).collect()),
             processor: processor.clone(),
-            loader,
+            loader: Arc::clone(&loader),
             tensors,
             residency,
             kept: 0,
@@ -107,36 +100,59 @@ impl Trunk {
             ahead: None,
             spare: Vec::new(),
         };
-        processor.card().map_or(Ok(()), |card| trunk.fill_card(card, advance))?;
-        trunk.keep(kept, advance)?;
+        // Its many small tensors would leave the drive idle.
+        let model = thread::scope(|scope| {
+            let load = || {
+                Model::load(
+                    processor,
+                    config,
+                    precision,
+                    &ModelSource { loader: &loader, progress: &advance },
+                )
+            };
+            let model = thread::Builder::new()
+                .spawn_scoped(scope, load)
+                .context("cannot start a thread; raise the process limit")?;
+            processor.card().map_or(Ok(()), |card| trunk.fill_card(card, advance))?;
+            trunk.keep(kept, advance)?;
+            model.join().expect("loading does not panic")
+        })?;
         processor.card().map_or(Ok(()), |card| card.finish())?;
         Ok((trunk, model))
     }
 
-    /// Through a few buffers, since the card may be larger than the host. One group is read while the
-    /// one before is copied.
-    fn fill_card(&mut self, card: &Card, progress: impl Fn(usize)) -> Result<()> {
-        let places = self.residency.on_card.clone();
-        let mut groups = places.chunks(CARD_GROUP);
-        let mut ahead = groups
-            .next()
-            .map(|group| self.start(group).map(|loading| (group, loading)))
-            .transpose()?;
-        while let Some((group, loading)) = ahead {
-            let matrices = loading.map_or(Ok(Vec::new()), |loading| self.loader.finish(loading))?;
-            ahead = groups
+    /// Reads `places` in groups, each while the one before is still being read or `take` has it.
+    fn read_in_groups(
+        &mut self,
+        places: &[usize],
+        group: usize,
+        mut take: impl FnMut(&mut Self, usize, Matrix),
+    ) -> Result<()> {
+        let (mut groups, mut ahead) = (places.chunks(group), None);
+        loop {
+            let next = groups
                 .next()
                 .map(|group| self.start(group).map(|loading| (group, loading)))
                 .transpose()?;
             self.spare.clear();
-            for (&index, matrix) in group.iter().zip(matrices) {
-                self.spine.0[index] = Some(Weights::Card(card.copy_matrix(&matrix)));
-                self.spare.push(matrix);
-                progress(self.tensors[index].1.bytes());
+            if let Some((group, Some(loading))) = std::mem::replace(&mut ahead, next) {
+                let matrices = self.loader.finish(loading)?;
+                group.iter().zip(matrices).for_each(|(&index, matrix)| take(self, index, matrix));
+            }
+            if ahead.is_none() {
+                self.spare.clear();
+                return Ok(());
             }
         }
-        self.spare.clear();
-        Ok(())
+    }
+
+    /// Through a few buffers, since the card may be larger than the host.
+    fn fill_card(&mut self, card: &Card, progress: impl Fn(usize)) -> Result<()> {
+        self.read_in_groups(&self.residency.on_card.clone(), CARD_GROUP, |trunk, index, matrix| {
+            trunk.spine.0[index] = Some(Weights::Card(card.copy_matrix(&matrix)));
+            trunk.spare.push(matrix);
+            progress(trunk.tensors[index].1.bytes());
+        })
     }
 
     pub fn bytes_read(&self) -> u64 {
@@ -160,15 +176,11 @@ impl Trunk {
         self.spare.clear();
         self.kept = self.kept.min(kept);
         self.residency.order[self.kept..].iter().for_each(|&index| self.spine.0[index] = None);
-        let loaded = self.residency.order[self.kept..kept].chunks(GROUP).try_for_each(|group| {
-            let orders = group.iter().map(|&index| self.loader.order(&self.tensors[index].1.name));
-            let matrices = self.loader.finish(self.loader.start(orders.collect::<Result<_>>()?))?;
-            for (&index, matrix) in group.iter().zip(matrices) {
-                self.spine.0[index] = Some(self.processor.host_matrix(matrix));
-                self.kept += 1;
-                progress(self.tensors[index].1.bytes());
-            }
-            Ok(())
+        let places = self.residency.order[self.kept..kept].to_vec();
+        let loaded = self.read_in_groups(&places, GROUP, |trunk, index, matrix| {
+            trunk.spine.0[index] = Some(trunk.processor.host_matrix(matrix));
+            trunk.kept += 1;
+            progress(trunk.tensors[index].1.bytes());
         });
         self.streamed.iter_mut().for_each(Vec::clear);
         for &index in &self.residency.order[self.kept..] {

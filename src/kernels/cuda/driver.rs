@@ -34,8 +34,9 @@ pub struct Driver {
     /// Sequences' states go to the host's memory beyond `most_state_bytes`.
     pub(super) state_bytes: AtomicUsize,
     pub(super) most_state_bytes: AtomicUsize,
-    #[cfg(test)]
-    pub(super) held_and_peak_bytes: std::sync::Mutex<(usize, usize)>,
+    /// All that we have asked for and not given back, and the most that this has been.
+    pub(super) held_bytes: AtomicUsize,
+    pub(super) peak_bytes: AtomicUsize,
     device: cu::CUdevice,
     context: cu::CUcontext,
     module: cu::CUmodule,
@@ -121,8 +122,8 @@ impl Driver {
                 drives_a_display: has(Attribute::CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0,
                 state_bytes: 0.into(),
                 most_state_bytes: usize::MAX.into(),
-                #[cfg(test)]
-                held_and_peak_bytes: Default::default(),
+                held_bytes: 0.into(),
+                peak_bytes: 0.into(),
                 device,
                 context: ask(null_mut(), |context| cu::cuDevicePrimaryCtxRetain(context, device))
                     .with_context(|| format!("cannot open the {name}"))?,
@@ -200,17 +201,28 @@ impl Driver {
         self.attempt(|| unsafe { cu::cuMemGetInfo_v2(&mut free, &mut total) }).map(|()| free)
     }
 
+    fn pool(&self) -> cu::CUmemoryPool {
+        let mut pool = null_mut();
+        // SAFETY: it writes one handle.
+        self.call("set-up", || unsafe { cu::cuDeviceGetDefaultMemPool(&mut pool, self.device) });
+        pool
+    }
+
     /// Up to so much freed memory stays ours, which makes the next allocations quick.
     pub fn retain(&self, mut bytes: u64) {
-        let (mut pool, threshold) =
-            (null_mut(), cu::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
-        // SAFETY: the first writes one handle, and the second reads one u64.
-        unsafe {
-            self.call("set-up", || cu::cuDeviceGetDefaultMemPool(&mut pool, self.device));
-            self.call("set-up", || {
-                cu::cuMemPoolSetAttribute(pool, threshold, (&raw mut bytes).cast())
-            });
-        }
+        let (pool, threshold) =
+            (self.pool(), cu::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
+        // SAFETY: it reads one u64.
+        self.call("set-up", || unsafe {
+            cu::cuMemPoolSetAttribute(pool, threshold, (&raw mut bytes).cast())
+        });
+    }
+
+    /// Gives all freed memory back, so that its scattered pieces can be had as one.
+    pub fn release_retained(&self) {
+        let (_, pool) = (self.finish(), self.pool());
+        // SAFETY: the pool lives as long as we do, and memory in use is left alone.
+        self.call("an allocation", || unsafe { cu::cuMemPoolTrimTo(pool, 0) });
     }
 
     /// `arguments` are those of the kernel in `source/`, in order.

@@ -56,7 +56,7 @@ type Job<'a> = (&'a CardExpert, &'a [Assignment]);
 impl Card {
     /// Starts copying, beside all computing. The expert's bytes must stay mapped, and should stay as they are, until the transit
     /// is gone.
-    pub fn send(&self, Expert { gate, up, down }: &Expert) -> Transit {
+    pub fn send(&self, Expert { gate, up, down }: &Expert, is_pinned: bool) -> Transit {
         let parts = || [gate, up, down].into_iter().flat_map(|matrix| matrix.parts());
         let bytes = parts().map(<[u8]>::len).sum();
         let mut resting = self.landings.lock().expect("no holder panics");
@@ -69,7 +69,7 @@ impl Card {
         });
         landing.emptied.hold_back(Queue::Copies);
         // A kernel loses less time between the parts, but must wait for room beside a wide pass.
-        if !(self.cpu_keeps_up() && self.fetch(parts(), &landing.memory)) {
+        if !(is_pinned && self.cpu_keeps_up() && self.fetch(parts(), &landing.memory)) {
             let mut offset = 0;
             for part in parts() {
                 landing.memory.start_writing(offset, part, Queue::Copies);
@@ -80,7 +80,7 @@ impl Card {
         Transit { landing, latent: gate.columns(), inner: down.columns() }
     }
 
-    /// Returns false unless all parts are pinned and aligned.
+    /// Returns false unless all parts are aligned.
     fn fetch<'a>(&self, parts: impl Iterator<Item = &'a [u8]>, to: &Memory) -> bool {
         let (mut runs, mut count) = ([0; 2 * MOST_RUNS], 0);
         for part in parts {

@@ -33,15 +33,15 @@ impl Memory {
     pub fn new(driver: &Arc<Driver>, bytes: usize) -> Self {
         let (mut address, stream) = (0, driver.stream(Queue::Compute));
         // SAFETY: it writes one address.
-        driver.call("an allocation", || unsafe {
-            cu::cuMemAllocAsync(&mut address, bytes.max(1), stream)
+        let mut allocate = || unsafe { cu::cuMemAllocAsync(&mut address, bytes.max(1), stream) };
+        driver.call("an allocation", || match allocate() {
+            cu::CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                driver.release_retained();
+                allocate()
+            }
+            outcome => outcome,
         });
-        #[cfg(test)]
-        {
-            let (held, peak) = &mut *driver.held_and_peak_bytes.lock().unwrap();
-            *held += bytes;
-            *peak = (*held).max(*peak);
-        }
+        driver.peak_bytes.fetch_max(driver.held_bytes.fetch_add(bytes, Relaxed) + bytes, Relaxed);
         Self { driver: Arc::clone(driver), address, bytes, kind: Kind::Plain }
     }
 
@@ -185,10 +185,7 @@ impl Drop for Memory {
         if matches!(self.kind, Kind::State) {
             self.driver.state_bytes.fetch_sub(self.bytes, Relaxed);
         }
-        #[cfg(test)]
-        {
-            self.driver.held_and_peak_bytes.lock().unwrap().0 -= self.bytes;
-        }
+        self.driver.held_bytes.fetch_sub(self.bytes, Relaxed);
         let stream = self.driver.stream(Queue::Compute);
         // SAFETY: the address is ours alone, and is freed after all work so far.
         self.driver.call("freeing memory", || unsafe { cu::cuMemFreeAsync(self.address, stream) });

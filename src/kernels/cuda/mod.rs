@@ -92,21 +92,24 @@ impl Card {
         &self.cpu
     }
 
+    pub fn free_bytes(&self) -> Result<usize> {
+        self.driver.free_bytes()
+    }
+
     /// What is free, less some air; more of it if a desktop lives on the card too.
     pub fn spare_bytes(&self) -> Result<usize> {
         let (free, least_air) = (
             self.driver.free_bytes()?,
             if self.driver.drives_a_display { 3 << 29 } else { 1 << 29 },
         );
-        Ok(free.saturating_sub(least_air.max(free / 64)))
+        Ok(free.saturating_sub(least_air.max(free / 32)))
     }
 
     /// It is to hold up to `bytes`, of which sequences' states may take `state_bytes`.
     pub fn set_limits(&self, bytes: usize, state_bytes: usize) {
-        #[cfg(test)]
-        {
-            self.driver.held_and_peak_bytes.lock().unwrap().1 = 0;
-        }
+        self.driver
+            .peak_bytes
+            .store(self.driver.held_bytes.load(Ordering::Relaxed), Ordering::Relaxed);
         self.driver.retain(bytes as u64);
         self.driver.most_state_bytes.store(state_bytes, Ordering::Relaxed);
     }
@@ -136,10 +139,9 @@ impl Card {
         self.pass_rows.load(Ordering::Relaxed) <= MOST_CPU_ROWS
     }
 
-    /// Since the limits were set.
-    #[cfg(test)]
+    /// The most that it has held since the limits were set, without what the driver adds.
     pub fn peak_bytes(&self) -> usize {
-        self.driver.held_and_peak_bytes.lock().unwrap().1
+        self.driver.peak_bytes.load(Ordering::Relaxed)
     }
 
     fn unset_rows(&self, rows: usize, width: usize) -> Rows {

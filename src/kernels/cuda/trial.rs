@@ -4,6 +4,7 @@
 use anyhow::{Result, ensure};
 
 use super::Card;
+use crate::io::Pages;
 use crate::kernels::random::Random;
 use crate::kernels::{
     Assignment, BLOCK, DeltaInputs, DeltaShape, DeltaWeights, Device, Expert, ExpertWork, Held,
@@ -59,8 +60,16 @@ pub fn compare(card: &Card, cases: &[Sizes]) -> Result<()> {
     for &sizes in cases {
         let mut random = Random::new(sizes.seed);
         let (latent, inner) = (sizes.width, sizes.head_dim);
-        let codes = random.bytes(3 * latent * inner / 2, 0..=255);
-        let scales = random.bytes(3 * latent * inner / BLOCK, 121..=126);
+        let blocks = 3 * latent * inner / BLOCK;
+        let mut pages = Pages::new(17 * blocks)?;
+        pages.copy_from_slice(
+            &[random.bytes(16 * blocks, 0..=255), random.bytes(blocks, 121..=126)].concat(),
+        );
+        // Each way to the card gets its turn.
+        if sizes.seed % 2 == 1 {
+            card.pin(&mut pages);
+        }
+        let (codes, scales) = pages.split_at(16 * blocks);
         let expert = || {
             let mut parts = codes.chunks(codes.len() / 3).zip(scales.chunks(scales.len() / 3));
             let mut matrix = |columns| {
@@ -69,7 +78,7 @@ pub fn compare(card: &Card, cases: &[Sizes]) -> Result<()> {
             };
             Expert { gate: matrix(latent), up: matrix(latent), down: matrix(inner) }
         };
-        let on_card = card.receive(card.send(&expert()));
+        let on_card = card.compute(1, || card.receive(card.send(&expert(), pages.is_pinned())));
         let found = cpu.install(|| Trial::run(card, sizes, &|| Held::Card(&on_card)))?;
         let expected = Trial::run(&cpu, sizes, &|| Held::Host(expert()))?;
         for ((operation, found), (_, expected)) in found.iter().zip(&expected) {
