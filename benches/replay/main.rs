@@ -45,7 +45,6 @@ const STALL_S: f64 = 50e-3;
 const HISTORY: usize = 120;
 /// Decode steps: unpaced to fill the cache, and then timed. Fewer for many sequences at once.
 const STEPS: [[usize; 2]; 2] = [[20, 16], [2, 1]];
-const LONGEST_PROMPT: usize = 2048;
 /// The slots of the cache that a further sequence's state takes.
 const SEQUENCE_SLOTS: usize = 28;
 /// The rows of a wide pass from which the engine guesses.
@@ -93,7 +92,7 @@ const CASES: [Case; 22] = [
     mirrors("64-token prompt", &FORK, Twist::Prompt(64)),
     mirrors("128-token prompt", &FORK, Twist::Prompt(128)),
     mirrors("512-token prompt", &FORK, Twist::Prompt(512)),
-    mirrors("2048-token prompt", &FORK, Twist::Prompt(LONGEST_PROMPT)),
+    mirrors("2048-token prompt", &FORK, Twist::Prompt(2048)),
     Case { sequences: 16, ..mirrors("16 prompts of 64 tokens", &FORK, Twist::Prompt(64)) },
     Case { sequences: 8, ..mirrors("8 sequences decoding", &FORK, Twist::None) },
     Case { sequences: 16, ..mirrors("16 sequences decoding", &FORK, Twist::None) },
@@ -290,7 +289,12 @@ fn main() {
     let is_wanted = |case: &&Case| words.is_empty() || words.iter().any(|word| case.name == word);
     let most_sequences = CASES.iter().filter(is_wanted).map(|case| case.sequences).max();
     let rig = Rig::new();
-    let length = |index| if index == 0 { LONGEST_PROMPT } else { HISTORY + 8 };
+    let positions = |case: &Case| match case.twist {
+        Twist::Prompt(length) => length,
+        _ => HISTORY + STEPS[0][0] + STEPS[0][1] + 1,
+    };
+    let longest = CASES.iter().filter(is_wanted).map(positions).max().expect("no case has that name");
+    let length = |index| if index == 0 { longest } else { HISTORY + 8 };
     let routes = Vec::from_iter(
         (0..most_sequences.unwrap_or(1))
             .map(|index| routes::sequence(&rig.config, 100 * index as u64, length(index))),

@@ -15,12 +15,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.synchronize import Event
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 LONG_PROMPT = 512
@@ -28,7 +26,6 @@ SHORT_PROMPT = 8
 DECODE_STEPS = 32
 FREE_BYTES = 9 * 10**9
 CEILING_BYTES = 8 * 10**9
-PIECE_BYTES = 4 << 20
 
 
 @dataclass
@@ -49,7 +46,6 @@ class Round:
     peer_prompt: float
     peer_in_memory: float
     peer_streamed: float
-    cold_start: float
 
 
 def run_json(command: list[str]) -> tuple[Any, int]:
@@ -81,37 +77,6 @@ def peer(options: argparse.Namespace, prompt: int, repack: bool) -> list[float]:
     command += ["-t", str(options.threads), "-p", str(prompt), "-n", str(DECODE_STEPS)]
     results, _ = run_json([*command, "--repack", str(int(repack))])
     return [result["avg_ts"] for result in results]
-
-
-def disk_rate(directory: Path) -> float:
-    """Bytes a second, of direct reads of every file on eight threads."""
-
-    def read(piece: tuple[Path, int]) -> int:
-        descriptor = os.open(piece[0], os.O_RDONLY | os.O_DIRECT)
-        buffer = buffers.get()
-        count = os.preadv(descriptor, [buffer], piece[1])
-        buffers.put(buffer)
-        os.close(descriptor)
-        return count
-
-    buffers: SimpleQueue[mmap.mmap] = SimpleQueue()
-    for _ in range(8):
-        buffer = mmap.mmap(-1, PIECE_BYTES, flags=mmap.MAP_PRIVATE)
-        buffer.madvise(mmap.MADV_HUGEPAGE)
-        buffers.put(buffer)
-    files = directory.iterdir()
-    pieces = [(path, at) for path in files for at in range(0, path.stat().st_size, PIECE_BYTES)]
-    with ThreadPoolExecutor(8) as pool:
-        started = time.monotonic()
-        return sum(pool.map(read, pieces)) / (time.monotonic() - started)
-
-
-def cold_start(options: argparse.Namespace, seed: int) -> float:
-    """The rate of all reading up to the first token, as a share of the disk's."""
-    trunk = options.model / "millrace/trunk-int8"
-    stats = millrace(options, 1, seed, "--max-new", "1").stats
-    read = sum(path.stat().st_size for path in trunk.iterdir()) + stats["expert_bytes"]
-    return read * stats["inclusive_tps"] / disk_rate(trunk)
 
 
 def available_bytes() -> int:
@@ -154,8 +119,7 @@ def measure(options: argparse.Namespace, seed: int) -> Round:
         (peer_streamed,) = peer(options, 0, repack=False)
     best_prompt = max(prompt_repacked, prompt_plain)
     best_decode = max(decode_repacked, decode_plain)
-    peers = best_prompt, best_decode, peer_streamed
-    return Round(in_memory, streamed, streamed_prompt, *peers, cold_start(options, seed))
+    return Round(in_memory, streamed, streamed_prompt, best_prompt, best_decode, peer_streamed)
 
 
 def spread(values: list[float], digits: int) -> str:
@@ -194,7 +158,6 @@ def report(rounds: list[Round]) -> None:
             1,
         ),
         "Peak resident GB with `--memory 8GB`": ([run.peak_bytes / 1e9 for run in capped], 2),
-        "Cold start, % of the disk's rate": ([100 * r.cold_start for r in rounds], 0),
         "Seconds to load, all memory": ([r.in_memory.stats["load_s"] for r in rounds], 1),
         "Seconds to load, `--memory 8GB`": ([run.stats["load_s"] for run in capped], 1),
     }
