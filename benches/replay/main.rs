@@ -293,7 +293,8 @@ fn main() {
         Twist::Prompt(length) => length,
         _ => HISTORY + STEPS[0][0] + STEPS[0][1] + 1,
     };
-    let longest = CASES.iter().filter(is_wanted).map(positions).max().expect("no case has that name");
+    let longest =
+        CASES.iter().filter(is_wanted).map(positions).max().expect("no case has that name");
     let length = |index| if index == 0 { longest } else { HISTORY + 8 };
     let routes = Vec::from_iter(
         (0..most_sequences.unwrap_or(1))

@@ -78,6 +78,8 @@ struct Run<'a> {
     events: Events,
     /// What was going on, should it fail.
     phase: &'static str,
+    /// Held back, because scripts expect it in the last line.
+    last_stats: Option<String>,
 }
 
 pub fn run(flags: &Flags) -> Result<ExitCode> {
@@ -87,6 +89,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
         started,
         events: Events::create(flags.events_jsonl.as_deref(), started)?,
         phase: "open",
+        last_stats: None,
     };
     run.execute().inspect_err(|error| {
         let (message, duration_ns) = (format!("{error:#}"), nanoseconds(started.elapsed()));
@@ -120,14 +123,18 @@ impl Run<'_> {
         let mut printer = Printer::new(prompt_ids.len(), !flags.json);
         let generated = engine.generate(request, &*catch_interrupts()?, |event, run| {
             printer.show(event)?;
-            if let Event::Output(Output { token: Some(_), .. }) = event {
+            if let Event::Output(Output { token: Some(_), end, .. }) = event {
                 self.phase = "decode";
                 if run.tokens_to_come == 0 {
                     let (event, fields) = step_event(run);
                     self.events.record(event, || fields);
                 }
                 if flags.stats {
-                    say(&format!("\n{}", stats_line(run, &config, self.started.elapsed())));
+                    let line = stats_line(run, &config, self.started.elapsed());
+                    match end {
+                        Some(_) => self.last_stats = Some(line),
+                        None => say(&format!("\n{line}")),
+                    }
                 }
             }
             Ok(())
@@ -183,6 +190,7 @@ impl Run<'_> {
         }
         if self.flags.stats {
             say(&report.speed_line());
+            self.last_stats.iter().for_each(|line| say(line));
         }
         self.events.record("run_end", || report.run_end());
         match report.finish() {

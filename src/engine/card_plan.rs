@@ -148,13 +148,9 @@ mod tests {
 
     #[test]
     fn any_card_from_16_gb_takes_a_wide_pass_and_the_whole_context() {
-        for (gigabytes, trunk) in [(16, 9), (24, 17), (32, 25), (80, 59)] {
+        for (gigabytes, trunk) in [(16, 9), (24, 17), (32, 25), (68, 60)] {
             let plan = plan(gigabytes).unwrap();
-            assert!(
-                (trunk..trunk + 2).contains(&(plan.trunk_bytes / 1_000_000_000)),
-                "{gigabytes}: {}",
-                plan.trunk_bytes
-            );
+            assert_eq!((plan.trunk_bytes as f64 / 1e9).round() as u64, trunk, "{gigabytes}");
             assert!(
                 plan.spare_bytes(load(4096).with(1 << 32), 4096).is_some()
                     && plan.spare_bytes(load(1 << 20), 16).is_some()

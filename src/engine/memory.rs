@@ -2,12 +2,11 @@
 //! cache, in that order. A further pass rereads nearly every expert, a byte of trunk is read for
 //! every token, and a byte of cache saves less than that.
 
-use std::time::{Duration, Instant};
-
 use anyhow::{Result, bail, ensure};
 
 use super::card_plan::{CardPlan, DRIVER_BYTES};
 use super::drafting::MOST_DRAFTS;
+use super::pressure::Pressure;
 use super::trunk::{self, Residency};
 use crate::checkpoint::Config;
 use crate::draft::{DEEPEST, Footprint};
@@ -26,7 +25,6 @@ const OVERHEAD_BYTES: usize = 24 << 20;
 const THREAD_BYTES: usize = 2 << 20;
 /// A row's id, routes and place in the experts' lists, for each expert that it chooses.
 const CHOICE_BYTES: usize = 96;
-const PRESSURE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct MemoryPlan {
     config: Config,
@@ -76,29 +74,6 @@ impl PlanSummary {
     /// On the host and on the card.
     pub fn all_slots(&self) -> usize {
         self.cache_slots + self.card.as_ref().map_or(0, |card| card.cache_slots)
-    }
-}
-
-/// Memory that other programs have taken since the start. The cache and the trunk give it up,
-/// because paging costs far more than reading.
-struct Pressure {
-    /// What was left to the rest of the machine.
-    air_bytes: usize,
-    ceded_bytes: usize,
-    checked: Instant,
-}
-
-impl Pressure {
-    /// Moves only by a good step, so that the cache does not follow every flicker.
-    fn adjust(&mut self, limit: usize, usable: usize) -> bool {
-        let wanted = (limit + self.air_bytes).saturating_sub(usable).min(limit);
-        let step = (self.air_bytes / 2).max(limit / 128);
-        let moves =
-            wanted.abs_diff(self.ceded_bytes) > step || (wanted == 0 && self.ceded_bytes > 0);
-        if moves {
-            self.ceded_bytes = wanted;
-        }
-        moves
     }
 }
 
@@ -208,27 +183,13 @@ impl MemoryPlan {
             residency,
             card,
             drafters: Footprint::default(),
-            pressure: Pressure { air_bytes: 0, ceded_bytes: 0, checked: Instant::now() },
+            pressure: Pressure::new(),
         }
     }
 
-    /// Looks, now and then, at what the rest of the machine has left. Returns whether that changes
-    /// the split.
+    /// Returns whether the split has changed.
     pub fn heed_pressure(&mut self) -> bool {
-        if self.pressure.checked.elapsed() < PRESSURE_INTERVAL {
-            return false;
-        }
-        self.pressure.checked = Instant::now();
-        let was_free = self.pressure.ceded_bytes == 0;
-        let changed =
-            self.pressure.adjust(self.limit_bytes, system::memory().usable_bytes as usize);
-        if changed && was_free {
-            let ceded = show_bytes(self.pressure.ceded_bytes as u64);
-            tracing::warn!(
-                "other programs need memory; giving up {ceded} for now rather than swap"
-            );
-        }
-        changed
+        self.pressure.heed(self.limit_bytes)
     }
 
     /// With the least of the trunk in memory.

@@ -9,6 +9,7 @@ mod layout;
 mod logits;
 mod memory;
 mod open;
+mod pressure;
 mod request;
 mod runner;
 mod sampling;

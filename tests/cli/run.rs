@@ -64,6 +64,8 @@ fn streamed_text_stats_and_events_tell_the_same_story_as_json() {
     let log = stderr(&output);
     assert!(log.lines().all(|line| line.is_empty() || line.starts_with('[')), "{log}");
     assert!(log.contains("[native] spine=int8") && log.contains("lazy-missing=0"), "{log}");
+    let speed = log.lines().nth_back(1).unwrap();
+    assert!(speed.starts_with("[speed] steady=") && speed.contains("spine=int8"), "{log}");
     let last = log.lines().last().unwrap();
     assert!(last.starts_with("[stats] generated=6 elapsed="), "{last}");
     assert!(

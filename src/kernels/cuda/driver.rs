@@ -172,6 +172,20 @@ impl Driver {
 
     pub(super) fn fail(&self, cause: String) {
         let _ = self.failure.set(cause);
+        // Later waits are skipped, so queued copies must not outlive the pages that they read.
+        self.settle();
+    }
+
+    fn open_streams(&self) -> impl Iterator<Item = cu::CUstream> {
+        self.streams.into_iter().filter(|stream| !stream.is_null())
+    }
+
+    /// Lets all queued work end, well or badly.
+    fn settle(&self) {
+        for stream in self.open_streams() {
+            // SAFETY: the stream lives as long as we do.
+            let _ = self.attempt(|| unsafe { cu::cuStreamSynchronize(stream) });
+        }
     }
 
     pub(super) fn stream(&self, queue: Queue) -> cu::CUstream {
@@ -264,10 +278,10 @@ impl Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
+        self.settle();
         // SAFETY: whatever could use these handles holds the driver, so nothing does any longer.
         unsafe {
-            for stream in self.streams.into_iter().filter(|stream| !stream.is_null()) {
-                let _ = self.attempt(|| cu::cuStreamSynchronize(stream));
+            for stream in self.open_streams() {
                 let _ = self.attempt(|| cu::cuStreamDestroy_v2(stream));
             }
             if !self.module.is_null() {

@@ -1,6 +1,7 @@
 //! `millrace doctor`
 
-use std::path::Path;
+mod verify;
+
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -9,18 +10,18 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::model_flags::{LocationFlags, load};
-use super::setup::{NetworkFlags, byte_progress, resolve};
+use super::setup::{NetworkFlags, resolve};
 use super::terminal::show;
 use crate::bench::forecast::{Forecast, PROMPT_TOKENS};
-use crate::checkpoint::{Place, synth};
+use crate::checkpoint::synth;
 use crate::engine::{Opened, Options, Request};
-use crate::install::copier::{Chore, carry_out};
-use crate::install::download::{Check, Fetcher, ShardMap, has_size, hash_file, record_checksums};
-use crate::install::source::{K3, SMALL_FILES, Source};
-use crate::install::{DriveSet, Install, Locations, pinned, refuse_failed_shards, targets};
+use crate::install::download::{has_size, hash_file};
+use crate::install::source::{K3, Source};
+use crate::install::{Install, Locations, pinned, refuse_failed_shards, targets};
 use crate::io::system::{self, show_bytes};
 use crate::kernels::{Card, Cpu, Kernels};
 use crate::text::Prompt;
+use verify::verify;
 
 /// "The capital of France is", and " Paris".
 const FRANCE: ([u32; 5], u32) = ([1008, 10484, 318, 15383, 387], 17374);
@@ -243,97 +244,6 @@ fn forecast(install: &mut Install, findings: &mut Findings) -> Result<()> {
         findings.advice.push(format!("{size} of the trunk does not fit in memory, and is read for every token.\nThat much more memory would help more than any drive."));
     }
     Ok(())
-}
-
-/// Checksums are recorded only for shards that pass.
-fn verify(install: &mut Install, fetcher: &Fetcher, findings: &mut Findings) -> Result<()> {
-    let source = fetcher.source;
-    let (root, meta, config) = (
-        install.checkpoint.directory().to_owned(),
-        install.checkpoint.meta_directory(),
-        install.checkpoint.config.clone(),
-    );
-    let remedy = if meta == root {
-        "Download it again."
-    } else {
-        "Run `millrace setup --full`, which fetches again only what is bad."
-    };
-    for file in SMALL_FILES[..3].iter().filter_map(|name| source.file(name)) {
-        let path = meta.join(&file.name);
-        let is_right = has_size(&path, file.bytes) && hash_file(file, &path)? == file.hash;
-        ensure!(
-            is_right,
-            "{} differs from that of {}.\nIf this is another model, name it with --model; otherwise restore the file.",
-            path.display(),
-            source.repository
-        );
-    }
-    let progress = byte_progress("[verify]", source.shards().map(|file| file.bytes).sum());
-    let (mut passed, mut incomplete, mut failed) = (0, 0, 0);
-    for file in source.shards() {
-        let as_file = install
-            .drives
-            .list
-            .iter()
-            .map(|drive| drive.path().join(&file.name))
-            .find(|path| meta == root && path.exists());
-        let map = match as_file {
-            Some(path) => header_of(&path).and_then(|header| ShardMap::new(file, &header, &config)),
-            // Opening has found the whole trunk, so this one held only vision weights.
-            None if meta == root => continue,
-            None => fetcher.shard_map(&root, file, &config),
-        };
-        let outcome = map.and_then(|map| {
-            let check = Check { root: &root, drives: &install.drives, map: &map };
-            let outcome = (map.is_needed && check.is_complete()).then(|| check.run(&progress));
-            incomplete += usize::from(map.is_needed && outcome.is_none());
-            outcome.iter().for_each(|outcome| check.record(matches!(outcome, Ok((true, _)))));
-            outcome.transpose()
-        });
-        let cause = match outcome {
-            Ok(None) => continue,
-            Ok(Some((true, sums))) => {
-                passed += 1;
-                record_checksums(install, &sums)?;
-                continue;
-            }
-            Ok(Some((false, _))) => "its bytes differ from the published hash".into(),
-            Err(error) => crate::install::cause_of(&format!("{error:#}")).to_owned(),
-        };
-        failed += 1;
-        findings.problems.push(format!("{}: {cause}.\n{remedy}", file.name));
-    }
-    drop(progress);
-
-    // The hashes have vouched for one copy of each expert, and that one now does for the others.
-    let drives = &install.drives;
-    let copied = (0..config.expert_count()).filter(|&expert| {
-        drives.checksums.covers(expert) && drives.holders(expert).iter().count() > 1
-    });
-    let chores = Vec::from_iter(copied.map(|expert| Chore {
-        expert,
-        verify: drives.holders(expert),
-        ..Chore::default()
-    }));
-    findings
-        .problems
-        .extend(carry_out(install, DriveSet::default(), &chores, |_| true)?.into_iter().flatten());
-    let line = format!(
-        "{passed} shards match {}, {failed} do not, and {incomplete} are incomplete",
-        source.repository
-    );
-    findings.add(
-        "verify",
-        line,
-        json!({ "passed": passed, "failed": failed, "incomplete": incomplete }),
-    );
-    Ok(())
-}
-
-fn header_of(path: &Path) -> Result<Vec<u8>> {
-    let start = Place { path: path.into(), start: 0 };
-    let length = u64::from_le_bytes(start.read(8)?.try_into().expect("eight bytes"));
-    start.read(8 + length.min(100_000_000) as usize)
 }
 
 fn paris(install: &Install, locations: &Locations, findings: &mut Findings) -> Result<()> {
