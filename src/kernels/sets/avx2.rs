@@ -1,6 +1,7 @@
 //! AVX2 with FMA and F16C: Haswell, Zen and later. With AVX-VNNI where the CPU has it: Alder Lake and later.
 
 use std::arch::x86_64::*;
+use std::mem::offset_of;
 
 use bytemuck::{cast, cast_slice, pod_read_unaligned};
 
@@ -8,6 +9,10 @@ use super::{IntegerLoops, Lanes};
 use crate::kernels::formats::{
     E2M1_X2, GROUPS, Int8Block, Mxfp4, PANEL, ScaleWords, Sums, Term, Terms,
 };
+
+/// Words of a term, after those of its groups.
+const SCALE: usize = offset_of!(Term, scale) / 4;
+const CORRECTION: usize = offset_of!(Term, correction) / 4;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2 {
@@ -45,32 +50,26 @@ impl IntegerLoops for Avx2 {
     }
 }
 
-/// Eight rows of a block at a time stay in registers while the block's terms go by.
+/// A term at a time, since a block's magnitudes and signs together would not fit in the registers.
 #[target_feature(enable = "avx2,fma,f16c")]
 fn int8(set: Avx2, panel: &[Int8Block], x: Terms, sums: &mut [Sums]) {
     for (block, Int8Block { integers, scales }) in panel.iter().enumerate() {
         Int8Block::lines_ahead(panel, block).for_each(|line| set.prefetch(line));
-        let terms = x.of_block(block);
-        for first in (0..PANEL).step_by(8) {
-            let scales = _mm256_cvtph_ps(pod_read_unaligned(cast_slice(&scales[first..][..8])));
-            let signed =
-                |group: usize| pod_read_unaligned(cast_slice(&integers[group][first..][..8]));
-            let mut magnitudes = [_mm256_setzero_si256(); GROUPS];
-            for (group, magnitudes) in magnitudes.iter_mut().enumerate() {
-                *magnitudes = _mm256_abs_epi8(signed(group));
-            }
-            for term in terms {
-                let mut dots = _mm256_setzero_si256();
-                for (group, &magnitudes) in magnitudes.iter().enumerate() {
-                    // With the weight's sign moved to the activation, a pair is at most 2 × 127²
+        let scales = cast::<_, [__m128i; 4]>(*scales).map(|scales| _mm256_cvtph_ps(scales));
+        for term in x.of_block(block) {
+            let (sums, mut dots) = (&mut sums[term.row as usize], [_mm256_setzero_si256(); 4]);
+            for (group, rows) in integers.iter().enumerate() {
+                let x = broadcast(term, group);
+                let magnitudes = _mm256_abs_epi8(x);
+                for (dots, weights) in dots.iter_mut().zip(cast::<_, [__m256i; 4]>(*rows)) {
+                    // With the activation's sign moved to the weight, a pair is at most 2 × 127²
                     // and cannot saturate.
-                    let x = _mm256_sign_epi8(
-                        _mm256_set1_epi32(cast(term.integers[group])),
-                        signed(group),
-                    );
-                    dots = _mm256_add_epi32(dots, widen_pairs(_mm256_maddubs_epi16(magnitudes, x)));
+                    let pairs = _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(weights, x));
+                    *dots = _mm256_add_epi32(*dots, widen_pairs(pairs));
                 }
-                add_scaled(set, sums, first, dots, scales, term);
+            }
+            for ((sums, dots), scales) in sums.0.chunks_exact_mut(8).zip(dots).zip(scales) {
+                add_scaled(set, sums, dots, scales, term);
             }
         }
     }
@@ -89,7 +88,8 @@ fn int8_vnni(set: Avx2, panel: &[Int8Block], x: Terms, sums: &mut [Sums]) {
                     _mm256_xor_si256(*raised, pod_read_unaligned(cast_slice(&rows[first..][..8])));
             }
             for term in terms {
-                add_scaled(set, sums, first, raised_dots(&raised, term), scales, term);
+                let sums = &mut sums[term.row as usize].0[first..];
+                add_scaled(set, sums, raised_dots(&raised, term), scales, term);
             }
         }
     }
@@ -99,13 +99,9 @@ fn int8_vnni(set: Avx2, panel: &[Int8Block], x: Terms, sums: &mut [Sums]) {
 #[inline]
 #[target_feature(enable = "avx2,avxvnni")]
 fn raised_dots(raised: &[__m256i; GROUPS], term: &Term) -> __m256i {
-    let mut dots = [_mm256_set1_epi32(term.correction), _mm256_setzero_si256()];
+    let mut dots = [broadcast(term, CORRECTION), _mm256_setzero_si256()];
     for (group, &raised) in raised.iter().enumerate() {
-        dots[group % 2] = _mm256_dpbusd_avx_epi32(
-            dots[group % 2],
-            raised,
-            _mm256_set1_epi32(cast(term.integers[group])),
-        );
+        dots[group % 2] = _mm256_dpbusd_avx_epi32(dots[group % 2], raised, broadcast(term, group));
     }
     _mm256_add_epi32(dots[0], dots[1])
 }
@@ -121,11 +117,13 @@ fn mxfp4(set: Avx2, panel: Mxfp4, x: Terms, sums: &mut [Sums]) {
     mxfp4_by::<16>(set, panel, x, sums, |raised, term| {
         let mut pairs = [_mm256_setzero_si256(); 2];
         for (group, &raised) in raised.iter().enumerate() {
-            let x = _mm256_set1_epi32(cast(term.integers[group]));
+            let x = broadcast(term, group);
             pairs[group / 4] = _mm256_add_epi16(pairs[group / 4], _mm256_maddubs_epi16(raised, x));
         }
-        let dots = _mm256_add_epi32(widen_pairs(pairs[0]), widen_pairs(pairs[1]));
-        _mm256_add_epi32(dots, _mm256_srai_epi32::<3>(_mm256_set1_epi32(term.correction)))
+        // The correction is for eight times that raise.
+        let [early, late] = pairs.map(|pairs| _mm256_madd_epi16(pairs, _mm256_set1_epi16(8)));
+        let eightfold = _mm256_add_epi32(early, late);
+        _mm256_srai_epi32::<3>(_mm256_add_epi32(eightfold, broadcast(term, CORRECTION)))
     });
 }
 
@@ -148,29 +146,41 @@ fn mxfp4_by<const RAISE: i8>(
         panel.lines_ahead(block).into_iter().for_each(|line| set.prefetch(line));
         scales.advance(&panel, block);
         let ((words, shift), terms) = (scales.of_block(block), x.of_block(block));
+        let mut next = codes.as_ptr().wrapping_add(block);
         for first in (0..PANEL).step_by(8) {
-            let row = |row: usize| {
-                // SAFETY: `codes` has 32 rows of `blocks` elements; `row` is below 8 and `block` below `blocks`.
-                cast(unsafe { *codes.get_unchecked((first + row) * panel.blocks() + block) })
-            };
+            let rows = [(); 8].map(|()| {
+                let row = next;
+                next = row.wrapping_add(panel.blocks());
+                // SAFETY: `codes` has 32 rows of `blocks` elements, and this is `block` of one of them.
+                cast(unsafe { *row })
+            });
             let mut integers = [_mm256_setzero_si256(); GROUPS];
-            for (word, codes) in transpose(row).into_iter().enumerate() {
+            for (word, codes) in transpose(rows).into_iter().enumerate() {
                 integers[2 * word] = look_up(codes);
                 integers[2 * word + 1] = look_up(_mm256_srli_epi16::<4>(codes));
             }
             let scales = set.decode_scale(&words[first..], shift);
             for term in terms {
-                add_scaled(set, sums, first, dots(&integers, term), scales, term);
+                let sums = &mut sums[term.row as usize].0[first..];
+                add_scaled(set, sums, dots(&integers, term), scales, term);
             }
         }
     }
 }
 
+/// A word of a term in every lane, straight from memory. Find the term's sums first: a bounds check
+/// between this and its use makes the compiler load early and shuffle, which costs a third of the speed.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn broadcast(term: &Term, word: usize) -> __m256i {
+    _mm256_set1_epi32(cast_slice(std::slice::from_ref(term))[word])
+}
+
 /// Turns eight rows of four words into four vectors with a row in each lane.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn transpose(row: impl Fn(usize) -> __m128i) -> [__m256i; 4] {
-    let pair = |first: usize| _mm256_set_m128i(row(first + 4), row(first));
+fn transpose(rows: [__m128i; 8]) -> [__m256i; 4] {
+    let pair = |first: usize| _mm256_set_m128i(rows[first + 4], rows[first]);
     let (a, b, c, d) = (pair(0), pair(1), pair(2), pair(3));
     let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
     let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
@@ -190,16 +200,8 @@ fn widen_pairs(pairs: __m256i) -> __m256i {
 
 #[inline]
 #[target_feature(enable = "avx2,fma")]
-fn add_scaled(
-    set: Avx2,
-    sums: &mut [Sums],
-    first: usize,
-    dots: __m256i,
-    scales: __m256,
-    term: &Term,
-) {
-    let sums = &mut sums[term.row as usize].0[first..];
-    let scale = _mm256_mul_ps(scales, _mm256_set1_ps(term.scale));
+fn add_scaled(set: Avx2, sums: &mut [f32], dots: __m256i, scales: __m256, term: &Term) {
+    let scale = _mm256_mul_ps(scales, cast(broadcast(term, SCALE)));
     set.store(_mm256_fmadd_ps(_mm256_cvtepi32_ps(dots), scale, set.load(sums)), sums);
 }
 
