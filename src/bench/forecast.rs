@@ -11,9 +11,6 @@ use crate::kernels::{Card, Processor};
 pub const PROMPT_TOKENS: usize = 512;
 /// The share of the shorter of reading and computing that the longer does not hide.
 const UNHIDDEN: f64 = 0.3;
-/// Experts meet few rows at a time, and so run at about this share of the trunk's rate.
-const EXPERT_EFFICIENCY: f64 = 0.6;
-
 /// The share of its memory's rate at which a card decodes.
 const CARD_EFFICIENCY: f64 = 0.5;
 
@@ -131,8 +128,9 @@ impl<'a> Rig<'a> {
             * 3
             * config.routed_expert_hidden_size
             * config.moe_intermediate_size;
-        rows as f64 * (trunk + routed as f64 / EXPERT_EFFICIENCY)
-            / self.speeds.multiply_adds_per_second
+        rows as f64
+            * (trunk / self.speeds.multiply_adds_per_second
+                + routed as f64 / self.speeds.expert_multiply_adds_per_second)
     }
 
     fn pass(&self, plan: &PlanSummary, rows: usize, reached: f64, hit_rate: f64) -> Work {

@@ -4,17 +4,26 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use crate::kernels::{Device, Matrix, Precision, Processor, Rates};
+use crate::kernels::{
+    Assignment, BLOCK, Cpu, Device, Expert, ExpertWork, Held, Matrix, Mxfp4Runs, Precision,
+    Processor, Rates, Situ,
+};
 
 const COLUMNS: usize = 7168;
 /// 240 MB of weights, which no cache holds.
 const ROWS: usize = 32_768;
+/// K3's latent and inner widths, and the rows that an expert meets in a prompt of some hundred tokens.
+const EXPERT: [usize; 3] = [3584, 3072, 16];
+/// Assumed: the share of the trunk's rate at which a card runs experts.
+const CARD_EXPERT_EFFICIENCY: f64 = 0.6;
 
 pub struct Speeds {
     /// Of weights on the CPU, in a decode step.
     pub bytes_per_second: f64,
     /// In a wide pass, on the card if there is one.
     pub multiply_adds_per_second: f64,
+    /// The same for experts, each of which meets few rows.
+    pub expert_multiply_adds_per_second: f64,
     pub card: Option<Rates>,
 }
 
@@ -22,11 +31,15 @@ pub fn speeds(processor: &Processor) -> Result<Speeds> {
     let (cpu, rows) = (processor.cpu().sibling(), processor.tile_rows());
     let outputs =
         if processor.card().is_some() { ROWS / 2 } else { ROWS.min(1024 * cpu.threads()) };
+    let trunk = (outputs * COLUMNS * rows) as f64 / product_seconds(processor, outputs, rows)?;
     Ok(Speeds {
         bytes_per_second: Precision::Int8.matrix_bytes(ROWS, COLUMNS) as f64
             / product_seconds(&cpu, ROWS, 1)?,
-        multiply_adds_per_second: (outputs * COLUMNS * rows) as f64
-            / product_seconds(processor, outputs, rows)?,
+        multiply_adds_per_second: trunk,
+        expert_multiply_adds_per_second: match processor.card() {
+            Some(_) => CARD_EXPERT_EFFICIENCY * trunk,
+            None => expert_rate(&cpu),
+        },
         card: processor.card().map(|card| card.rates()).transpose()?,
     })
 }
@@ -43,4 +56,30 @@ fn product_seconds<D: Device>(d: &D, outputs: usize, rows: usize) -> Result<f64>
         anyhow::Ok(started.elapsed().as_secs_f64())
     };
     (0..3).try_fold(f64::INFINITY, |best, _| d.compute(rows, time).map(|seconds| best.min(seconds)))
+}
+
+/// The best of three. Whether it is above or below the trunk's depends on the kernel set.
+fn expert_rate(cpu: &Cpu) -> f64 {
+    let [latent, inner, rows] = EXPERT;
+    let (codes, scales) = (vec![0x21; latent * inner / 2], vec![120; latent * inner / BLOCK]);
+    let matrix = |columns| Mxfp4Runs::new(vec![&codes], &scales, columns);
+    let assigned = Vec::from_iter((0..rows).map(|row| Assignment { tile: 0, row, rank: 0 }));
+    let work = [(); 4].map(|()| ExpertWork {
+        expert: Held::Host(Expert {
+            gate: matrix(latent),
+            up: matrix(latent),
+            down: matrix(inner),
+        }),
+        rows: &assigned,
+        precision: Precision::Int8,
+        situ: Situ { gate_beta: 4.0, up_beta: 25.0 },
+    });
+    let rate = || {
+        let (z, mut outputs) =
+            (cpu.upload(&vec![1.0; rows * latent], latent), cpu.zeros(rows, latent));
+        let started = Instant::now();
+        cpu.apply_experts(&work, &[&z], &mut [&mut outputs]);
+        (work.len() * 3 * latent * inner * rows) as f64 / started.elapsed().as_secs_f64()
+    };
+    (0..3).map(|_| cpu.compute(rows, rate)).fold(0.0, f64::max)
 }

@@ -7,7 +7,7 @@ const MODEL: &str = "language_model.model.";
 pub const EMBEDDING: &str = "language_model.model.embed_tokens.weight";
 pub const HEAD: &str = "language_model.lm_head.weight";
 /// An expert's six tensors, in the order of the release.
-pub const EXPERT_PARTS: [&str; 6] = [
+const EXPERT_PARTS: [&str; 6] = [
     "w1.weight_packed",
     "w1.weight_scale",
     "w2.weight_packed",

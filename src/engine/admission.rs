@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::layout::{Line, Span, common_prefix, lay_out};
-use super::memory::Load;
+use super::load::Load;
 use super::stream::Stream;
 use super::{Engine, Running};
 use crate::kernels::Processor;
@@ -116,7 +116,7 @@ impl Engine {
 
     /// Saved states get a small share of what `spare_bytes` are not needed; with a disk behind them,
     /// a very small one.
-    pub(super) fn shrink_saved(&mut self, spare_bytes: usize) {
+    fn shrink_saved(&mut self, spare_bytes: usize) {
         let state = footprint::sequence_bytes(self.runner.config(), 0);
         let share =
             if self.states.has_disk() { (spare_bytes / 8).min(4 * state) } else { spare_bytes / 8 };

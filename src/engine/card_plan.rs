@@ -3,7 +3,7 @@
 
 use anyhow::{Result, bail};
 
-use super::memory::{Load, WIDEST_PASS};
+use super::load::{Load, WIDEST_PASS};
 use super::trunk::Residency;
 use crate::checkpoint::{Config, Pieces};
 use crate::io::system::show_bytes;

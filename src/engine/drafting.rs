@@ -3,7 +3,8 @@
 use anyhow::Result;
 
 use super::layout::Span;
-use super::memory::{Load, MemoryPlan, largest};
+use super::load::{Load, MOST_DRAFTS};
+use super::memory::{MemoryPlan, largest};
 use super::{Engine, Mode};
 use crate::draft::{Context, Found, News, Target, Team};
 use crate::io::system::show_bytes;
@@ -13,8 +14,6 @@ use crate::model::Sequence;
 /// Memory that drafts have needed is held for this many passes. Taking and giving it at each would
 /// empty the cache's slots and reload the trunk's matrices each time.
 const HOLD_PASSES: usize = 64;
-/// The most in one pass, of all sequences together.
-pub const MOST_DRAFTS: usize = 512;
 
 pub struct Drafting {
     pub team: Team,

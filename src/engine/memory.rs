@@ -5,7 +5,7 @@
 use anyhow::{Result, bail, ensure};
 
 use super::card_plan::{CardPlan, DRIVER_BYTES};
-use super::drafting::MOST_DRAFTS;
+use super::load::{Load, MOST_DRAFTS, WIDEST_ON_CARD, WIDEST_PASS};
 use super::pressure::Pressure;
 use super::trunk::{self, Residency};
 use crate::checkpoint::Config;
@@ -15,10 +15,6 @@ use crate::io::system::{self, show_bytes};
 use crate::kernels::{Card, Cpu, LOGIT_ROWS, Precision, Widths};
 use crate::model::footprint;
 
-/// Past this, arithmetic sets the pace and a wider pass only takes the cache's memory.
-pub const WIDEST_PASS: usize = 4096;
-/// The same with a card.
-const WIDEST_ON_CARD: usize = 16_384;
 /// For the heap's small things and slack, and code that is not yet paged in.
 const OVERHEAD_BYTES: usize = 24 << 20;
 /// A thread's stack and its part of the heap.
@@ -74,24 +70,6 @@ impl PlanSummary {
     /// On the host and on the card.
     pub fn all_slots(&self) -> usize {
         self.cache_slots + self.card.as_ref().map_or(0, |card| card.cache_slots)
-    }
-}
-
-/// What the requests hold.
-#[derive(Clone, Copy)]
-pub struct Load {
-    /// Of the longest sequence.
-    pub positions: usize,
-    /// All else: further sequences, saved states, results.
-    pub other_bytes: usize,
-}
-
-impl Load {
-    pub const LEAST: Self = Self { positions: 1, other_bytes: 0 };
-
-    #[must_use]
-    pub fn with(self, more_bytes: usize) -> Self {
-        Self { other_bytes: self.other_bytes + more_bytes, ..self }
     }
 }
 

@@ -6,6 +6,7 @@ mod device;
 mod drafting;
 mod generate;
 mod layout;
+mod load;
 mod logits;
 mod memory;
 mod open;

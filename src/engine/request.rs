@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail, ensure};
 
+use super::load::Load;
 use super::logits::Score;
-use super::memory::Load;
 use super::sampling::Sampling;
 use crate::checkpoint::Config;
 use crate::text::{Call, Delta, Guide, Prompt, TooLong, invalid};

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::memory::{Load, MemoryPlan, Split};
+use super::load::Load;
+use super::memory::{MemoryPlan, Split};
 use super::trunk::Trunk;
 use crate::checkpoint::{Checkpoint, Config};
 use crate::experts::Experts;

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use super::Engine;
+use super::load::Load;
 use super::logits::log_softmax;
-use super::memory::{Load, largest};
+use super::memory::largest;
 use crate::kernels::Processor;
 use crate::model::{Extension, Sequence, Start, footprint};
 

@@ -1,5 +1,6 @@
 //! Finds the drives at the start: what each holds, whose experts those are, and how fast it is.
 
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -165,11 +166,18 @@ fn check_model(
     }
 }
 
-/// Reads pieces spread over the drive, several at once.
-fn measure(drives: &Drives, drive: usize, pulse: &Pulse) -> Result<(f64, [f64; 2])> {
-    let held: Vec<usize> = drives.experts_on(drive).collect();
-    let pieces = drives.pieces.list.len();
+/// Experts and pieces spread over `held`, and other ones each time: ZFS and FUSE may cache even direct
+/// reads, and would answer the last start's from memory.
+fn fresh_sample(held: &[usize], pieces: usize) -> Vec<(usize, usize)> {
+    let shift = RandomState::new().hash_one(0) as usize / 2;
     let reads = MEASURING_READS.min(held.len() * pieces);
+    let expert = |read: usize| held[(read * held.len() / reads + shift) % held.len()];
+    (0..reads).map(|read| (expert(read), read % pieces)).collect()
+}
+
+/// Reads several pieces at once.
+fn measure(drives: &Drives, drive: usize, pulse: &Pulse) -> Result<(f64, [f64; 2])> {
+    let sample = fresh_sample(&Vec::from_iter(drives.experts_on(drive)), drives.pieces.list.len());
     let mut buffers =
         (0..MEASURING_THREADS).map(|_| drives.piece_buffer()).collect::<Result<Vec<_>>>()?;
     buffers.iter_mut().for_each(|buffer| buffer.touch());
@@ -178,14 +186,12 @@ fn measure(drives: &Drives, drive: usize, pulse: &Pulse) -> Result<(f64, [f64; 2
     thread::scope(|scope| {
         for buffer in &mut buffers {
             scope.spawn(|| {
-                while let read = next.fetch_add(1, Ordering::Relaxed)
-                    && read < reads
+                while let Some(&(expert, piece)) = sample.get(next.fetch_add(1, Ordering::Relaxed))
                     && started.elapsed() < MEASURING_TIME
                 {
                     pulse.beat();
                     let begun = Instant::now();
-                    let found =
-                        drives.read(drive, held[read * held.len() / reads], read % pieces, buffer);
+                    let found = drives.read(drive, expert, piece, buffer);
                     bytes.fetch_add(found.map_or(0, |(_, bytes)| bytes.len()), Ordering::Relaxed);
                     latencies.lock().expect("no holder panics").push(begun.elapsed());
                 }
@@ -225,4 +231,21 @@ pub fn check_complete(drives: &Drives) -> Result<()> {
         String::from_iter(faults.iter().map(|fault| format!("{fault}\n")))
     );
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn no_piece_is_measured_twice_and_later_starts_measure_others() {
+        let distinct = |held: usize, starts: usize| {
+            let held = Vec::from_iter(0..held);
+            HashSet::<_>::from_iter((0..starts).flat_map(|_| fresh_sample(&held, 21))).len()
+        };
+        assert_eq!([0, 1, 12, 13, 82_432].map(|held| distinct(held, 1)), [0, 21, 252, 256, 256]);
+        assert!(distinct(82_432, 8) > 4 * MEASURING_READS);
+    }
 }

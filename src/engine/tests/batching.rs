@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::*;
 use crate::checkpoint::synth::Layout;
-use crate::engine::memory::Load;
+use crate::engine::load::Load;
 use crate::model::footprint;
 
 /// Some share a beginning, some are sampled, and some ask for scores or several choices.

@@ -7,7 +7,7 @@ use super::*;
 use crate::checkpoint::tests::assert_golden_shards;
 use crate::draft::scripted::Scripted;
 use crate::engine::card_plan::{CardPlan, DRIVER_BYTES};
-use crate::engine::memory::Load;
+use crate::engine::load::Load;
 use crate::kernels::testing::bits;
 
 fn on_card(spine: Precision) -> Options {

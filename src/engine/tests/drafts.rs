@@ -292,7 +292,7 @@ fn a_drafter_gives_its_memory_to_a_request_that_needs_it() {
     let expected = generate(&mut engine, request(&[1, 2, 3], 9)).unwrap();
     assert!(engine.runner.plan.drafters.fixed > 0);
     let spare =
-        engine.runner.plan.spare_bytes(memory::Load { positions: 5, other_bytes: 0 }, 1).unwrap();
+        engine.runner.plan.spare_bytes(load::Load { positions: 5, other_bytes: 0 }, 1).unwrap();
     engine.runner.plan.set_aside(spare);
     assert_eq!(generate(&mut engine, request(&[1, 2, 3], 9)).unwrap().answers, expected.answers);
     assert_eq!(engine.runner.plan.drafters, draft::Footprint::default());

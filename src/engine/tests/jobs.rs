@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::batching::{drain, submit, varied};
 use super::*;
-use crate::engine::memory::Load;
+use crate::engine::load::Load;
 use crate::model::footprint;
 
 #[test]

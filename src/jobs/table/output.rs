@@ -27,7 +27,7 @@ pub struct Writer {
 }
 
 /// A cell that a spreadsheet would run gets an apostrophe before it. A signed amount is no formula.
-pub fn inert(cell: &str) -> Cow<'_, str> {
+fn inert(cell: &str) -> Cow<'_, str> {
     let is_amount = |rest: &str| {
         rest.chars().all(|c| c.is_ascii_digit() || c.is_whitespace() || ".,'’%$€£¥".contains(c))
     };

@@ -1,0 +1,26 @@
+//! What memory is planned for, on the host and on a card.
+
+/// Past this, arithmetic sets the pace and a wider pass only takes the cache's memory.
+pub const WIDEST_PASS: usize = 4096;
+/// The same with a card.
+pub const WIDEST_ON_CARD: usize = 16_384;
+/// The most in one pass, of all sequences together.
+pub const MOST_DRAFTS: usize = 512;
+
+/// What the requests hold.
+#[derive(Clone, Copy)]
+pub struct Load {
+    /// Of the longest sequence.
+    pub positions: usize,
+    /// All else: further sequences, saved states, results.
+    pub other_bytes: usize,
+}
+
+impl Load {
+    pub const LEAST: Self = Self { positions: 1, other_bytes: 0 };
+
+    #[must_use]
+    pub fn with(self, more_bytes: usize) -> Self {
+        Self { other_bytes: self.other_bytes + more_bytes, ..self }
+    }
+}
