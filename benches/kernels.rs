@@ -89,14 +89,17 @@ impl Bench {
             values.sort_by(f64::total_cmp);
             values[ROUNDS / 2]
         });
+        let of_int8 = match of_int8.is_nan() {
+            true => String::new(),
+            false => format!(" {:4.0} % of int8", 100.0 * of_int8),
+        };
         println!(
-            "{:24} {:4} rows {:7.1} G multiply-adds/s {:6.1} GB/s {:4.0} % of memory {:4.0} % of int8",
+            "{:24} {:4} rows {:7.1} G multiply-adds/s {:6.1} GB/s {:4.0} % of memory{of_int8}",
             self.name(case),
             work.rows,
             per_second * work.multiply_adds as f64 / 1e9,
             per_second * work.bytes as f64 / 1e9,
             100.0 * of_memory,
-            100.0 * of_int8
         );
     }
 

@@ -45,7 +45,8 @@ part_cores() {
         --workloads PP192 --output-dir "$out" "${arms[@]}"
 }
 part_forecast() {
-    for preset in slice full; do log "forecast-$preset" scripts/forecast.py --model-root "$(made_up $preset)"; done
+    log forecast-slice scripts/forecast.py --model-root "$(made_up slice)"
+    log forecast-full scripts/forecast.py --model-root "$(made_up full)" --tokens 8 --rounds 1
 }
 part_drafts() { log drafts engine drafts "$(made_up slice)" && log wrong-drafts engine wrong-drafts "$(made_up slice)"; }
 part_jobs() { log jobs engine jobs "$(made_up slice)"; }

@@ -139,7 +139,8 @@ impl<'a> Rig<'a> {
         let (on_host, cpu_rate) = (plan.trunk_bytes as f64, self.speeds.bytes_per_second);
         let seconds = match plan.card.as_ref().zip(self.speeds.card.as_ref()) {
             None => together(
-                ((on_host + reached) / cpu_rate).max(self.arithmetic_seconds(rows)),
+                (on_host / cpu_rate + reached / self.speeds.expert_bytes_per_second)
+                    .max(self.arithmetic_seconds(rows)),
                 reading,
             ),
             Some((card, rates)) => {

@@ -12,14 +12,19 @@ use crate::kernels::{
 const COLUMNS: usize = 7168;
 /// 240 MB of weights, which no cache holds.
 const ROWS: usize = 32_768;
-/// K3's latent and inner widths, and the rows that an expert meets in a prompt of some hundred tokens.
-const EXPERT: [usize; 3] = [3584, 3072, 16];
+/// K3's latent and inner widths.
+const EXPERT: [usize; 2] = [3584, 3072];
+/// What an expert meets in a prompt of some hundred tokens.
+const EXPERT_ROWS: usize = 16;
+const EXPERT_BYTES_A_WEIGHT: f64 = 0.5 + 1.0 / BLOCK as f64;
 /// Assumed: the share of the trunk's rate at which a card runs experts.
 const CARD_EXPERT_EFFICIENCY: f64 = 0.6;
 
 pub struct Speeds {
     /// Of weights on the CPU, in a decode step.
     pub bytes_per_second: f64,
+    /// The same for experts, whose unpacking may be slower than the memory.
+    pub expert_bytes_per_second: f64,
     /// In a wide pass, on the card if there is one.
     pub multiply_adds_per_second: f64,
     /// The same for experts, each of which meets few rows.
@@ -32,13 +37,15 @@ pub fn speeds(processor: &Processor) -> Result<Speeds> {
     let outputs =
         if processor.card().is_some() { ROWS / 2 } else { ROWS.min(1024 * cpu.threads()) };
     let trunk = (outputs * COLUMNS * rows) as f64 / product_seconds(processor, outputs, rows)?;
+    let bytes_per_second =
+        Precision::Int8.matrix_bytes(ROWS, COLUMNS) as f64 / product_seconds(&cpu, ROWS, 1)?;
     Ok(Speeds {
-        bytes_per_second: Precision::Int8.matrix_bytes(ROWS, COLUMNS) as f64
-            / product_seconds(&cpu, ROWS, 1)?,
+        bytes_per_second,
+        expert_bytes_per_second: bytes_per_second.min(EXPERT_BYTES_A_WEIGHT * expert_rate(&cpu, 1)),
         multiply_adds_per_second: trunk,
         expert_multiply_adds_per_second: match processor.card() {
             Some(_) => CARD_EXPERT_EFFICIENCY * trunk,
-            None => expert_rate(&cpu),
+            None => expert_rate(&cpu, EXPERT_ROWS),
         },
         card: processor.card().map(|card| card.rates()).transpose()?,
     })
@@ -58,9 +65,9 @@ fn product_seconds<D: Device>(d: &D, outputs: usize, rows: usize) -> Result<f64>
     (0..3).try_fold(f64::INFINITY, |best, _| d.compute(rows, time).map(|seconds| best.min(seconds)))
 }
 
-/// The best of three. Whether it is above or below the trunk's depends on the kernel set.
-fn expert_rate(cpu: &Cpu) -> f64 {
-    let [latent, inner, rows] = EXPERT;
+/// Multiply-adds a second, the best of three.
+fn expert_rate(cpu: &Cpu, rows: usize) -> f64 {
+    let [latent, inner] = EXPERT;
     let (codes, scales) = (vec![0x21; latent * inner / 2], vec![120; latent * inner / BLOCK]);
     let matrix = |columns| Mxfp4Runs::new(vec![&codes], &scales, columns);
     let assigned = Vec::from_iter((0..rows).map(|row| Assignment { tile: 0, row, rank: 0 }));

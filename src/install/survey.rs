@@ -100,7 +100,13 @@ fn admit(
         (Arc::clone(drives), Arc::clone(checkpoint), derived.identity.to_string());
     let examine = Watched::start(move |pulse| {
         check_model(&shared, last, &checkpoint, &identity, pulse)?;
-        measure(&shared, last, pulse)
+        match measure(&shared, last, pulse)? {
+            // One stall, as of a drive that wakes up, would pass for its rate.
+            (_, [_, tail]) if tail > MEASURING_TIME.as_secs_f64() / 2.0 => {
+                measure(&shared, last, pulse)
+            }
+            measured => Ok(measured),
+        }
     });
     let rate = examine.and_then(|examine| or_silent(examine.wait()));
     let list = &mut Arc::make_mut(drives).list;
