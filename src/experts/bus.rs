@@ -66,7 +66,9 @@ impl Bus {
     }
 
     pub fn is_slower_than_cpu(&self) -> bool {
-        self.card.cpu_keeps_up() && self.in_transit.len() >= self.long_queue
+        self.card.cpu_keeps_up()
+            && !self.card.cpu_is_busy()
+            && self.in_transit.len() >= self.long_queue
     }
 
     pub fn leave_to_cpu(&mut self) {

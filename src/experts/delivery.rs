@@ -34,7 +34,7 @@ pub struct Delivery<'a> {
 }
 
 impl<'a> Delivery<'a> {
-    pub(super) fn start(store: &'a mut Experts, layer: usize, demand: &Demand) -> Self {
+    pub(super) fn start(store: &'a mut Experts, layer: usize, demand: &Demand) -> Result<Self> {
         let (slots, card_slots, first) =
             (store.slots_of(layer), store.card_slots_of(layer), store.index(layer, 0));
         store.lookahead.learn(layer, demand);
@@ -48,7 +48,7 @@ impl<'a> Delivery<'a> {
             |expert: usize| shelf.experts[expert].is_some(),
             |expert: usize| shelf.on_card[expert].is_some(),
         );
-        let [mut kept, kept_on_card] =
+        let [kept, kept_on_card] =
             shelf.worth.place([slots, card_slots], demand, is_on_host, is_on_card);
         let wanted = (0..kept.len()).filter(|&expert| demand.wants(expert));
         let (cached, missing): (Vec<_>, Vec<_>) = wanted.partition(|&expert| shelf.has(expert));
@@ -64,25 +64,6 @@ impl<'a> Delivery<'a> {
         cached.sort_by_key(|&expert| !kept[expert]);
         shelf.evict_from_card(|expert| !kept_on_card[expert] && !demand.wants(expert));
 
-        let wishes = store.wishes(layer, &missing);
-        let mut vacant = slots.saturating_sub(kept.iter().filter(|&&kept| kept).count());
-        let shelf = &mut store.shelves[layer];
-        store.fetcher.with(|scheduler| {
-            shelf.evict(&mut scheduler.buffers, |expert| {
-                !kept[expert] && !demand.wants(expert) && !is_sent[expert]
-            });
-            for (index, buffer) in scheduler.need(&wishes) {
-                // A wrong guess is better than an empty slot.
-                let ExpertId { layer: guessed, number } = store.drives.config.expert_at(index);
-                if guessed == layer && vacant > 0 && !shelf.has(number) {
-                    (shelf.experts[number], kept[number], vacant) =
-                        (Some(buffer), true, vacant - 1);
-                    store.counts.reads += 1;
-                } else {
-                    scheduler.buffers.release(buffer);
-                }
-            }
-        });
         let mut delivery = Self {
             store,
             layer,
@@ -92,18 +73,41 @@ impl<'a> Delivery<'a> {
             cached,
             cached_on_card,
             to_send_ahead: Vec::new(),
-            awaited: missing.len(),
+            awaited: 0,
             lent: Vec::new(),
         };
-        // The caller has other work before it asks for the first batch.
-        delivery.with_bus(|delivery, bus| {
-            while !bus.is_full()
-                && let Some(expert) = delivery.cached.pop()
-            {
-                delivery.send(bus, layer, expert);
+        // Starting the reads takes as long as an expert on the bus, and the caller has other work before it
+        // asks for the first batch.
+        delivery.with_bus(Self::fill).transpose()?;
+        delivery.read(&missing, &is_sent);
+        delivery.with_bus(Self::fill).transpose()?;
+        Ok(delivery)
+    }
+
+    /// Frees the buffers of those that leave the cache, and asks for the `missing`.
+    fn read(&mut self, missing: &[usize], is_sent: &[bool]) {
+        let Self { store, layer, wanted, kept, .. } = self;
+        let wishes = store.wishes(*layer, missing);
+        let staying = kept.iter().filter(|&&kept| kept).count();
+        let mut vacant = store.slots_of(*layer).saturating_sub(staying);
+        let shelf = &mut store.shelves[*layer];
+        store.fetcher.with(|scheduler| {
+            shelf.evict(&mut scheduler.buffers, |expert| {
+                !kept[expert] && !wanted[expert] && !is_sent[expert]
+            });
+            for (index, buffer) in scheduler.need(&wishes) {
+                // A wrong guess is better than an empty slot.
+                let ExpertId { layer: guessed, number } = store.drives.config.expert_at(index);
+                if guessed == *layer && vacant > 0 && !shelf.has(number) {
+                    (shelf.experts[number], kept[number], vacant) =
+                        (Some(buffer), true, vacant - 1);
+                    store.counts.reads += 1;
+                } else {
+                    scheduler.buffers.release(buffer);
+                }
             }
         });
-        delivery
+        self.awaited = missing.len();
     }
 
     /// Reads ahead into the next layer, if that may pay in a pass of `rows`. Only then is `guess`
@@ -171,6 +175,16 @@ impl<'a> Delivery<'a> {
         self.store.counts.reads += 1;
         self.awaited -= 1;
         Ok(Some(number))
+    }
+
+    /// Sends what is at hand, as far as there is room.
+    fn fill(&mut self, bus: &mut Bus) -> Result<()> {
+        while !bus.is_full()
+            && let Some(expert) = self.next_on_host(false)?
+        {
+            self.send(bus, self.layer, expert);
+        }
+        Ok(())
     }
 
     /// Keeps the bus busy and lends what has crossed it, or what the CPU would finish sooner.

@@ -275,7 +275,7 @@ impl Experts {
             on_demand
                 .provide(&self.drives, &Vec::from_iter(uncached.map(|number| first + number)))?;
         }
-        Ok(Delivery::start(self, layer, demand))
+        Delivery::start(self, layer, demand)
     }
 
     fn index(&self, layer: usize, number: usize) -> usize {

@@ -28,6 +28,14 @@ pub trait Device: Sync {
     fn tile_rows(&self) -> usize;
     /// Runs a stretch of operations for a pass of `rows` rows.
     fn compute<R: Send>(&self, rows: usize, work: impl FnOnce() -> R + Send) -> R;
+    /// Runs two stretches that share no rows. A back end may overlap them; if not, `side` goes first.
+    fn beside<S: Send, M>(
+        &self,
+        side: impl FnOnce() -> S + Send,
+        main: impl FnOnce() -> M,
+    ) -> (S, M) {
+        (side(), main())
+    }
 
     fn matrix(&self, packed: Matrix) -> Self::Matrix;
     fn vector(&self, values: Vec<f32>) -> Self::Vector;

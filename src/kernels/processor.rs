@@ -174,6 +174,17 @@ impl Device for Processor {
         }
     }
 
+    fn beside<S: Send, M>(
+        &self,
+        side: impl FnOnce() -> S + Send,
+        main: impl FnOnce() -> M,
+    ) -> (S, M) {
+        match self {
+            Self::Cpu(cpu) => cpu.beside(side, main),
+            Self::Card(card) => card.beside(side, main),
+        }
+    }
+
     fn matrix(&self, packed: Matrix) -> Weights {
         match self {
             Self::Cpu(_) => Weights::Host(packed),

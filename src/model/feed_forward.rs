@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::source::Weights;
 use super::spine::{Slot, Spine};
-use crate::experts::{Demand, Experts};
+use crate::experts::{Delivery, Demand, Experts};
 use crate::kernels::{Assignment, Choice, Device, ExpertWork, Precision, Router, Routing, Situ};
 
 pub struct Mlp {
@@ -127,17 +127,46 @@ impl<D: Device> Moe<D> {
         let mut delivery = experts.deliver(self.layer, &demand)?;
         let numbers = |row: Vec<Choice>| row.iter().map(|choice| choice.expert).collect();
         delivery.look_ahead(choices[0].len(), || guess().into_iter().map(numbers).collect());
-        let assignments = self.assign(&choices);
+        let mut routed = |z: &[D::Rows]| self.apply_routed(d, z, &choices, &mut delivery);
 
         // All that needs no routed expert runs while the reads are in flight.
-        let (z, shared): (Vec<_>, Vec<_>) = match only {
-            Some(x) => [early.unwrap_or_else(|| unrouted(&x))].into_iter().unzip(),
-            None => (0..count).map(|tile| unrouted(&input(tile))).unzip(),
+        let (shared, outputs) = match (only, early) {
+            (_, Some((z, shared))) => (vec![shared], routed(&[z])),
+            (Some(x), None) => {
+                let z = d.linear(&w[self.routed_expert_down_proj], &x);
+                d.beside(move || vec![self.shared_experts.forward(d, w, &x)], || routed(&[z]))
+            }
+            (None, None) => {
+                let (z, shared): (Vec<_>, _) =
+                    (0..count).map(|tile| unrouted(&input(tile))).unzip();
+                (shared, routed(&z))
+            }
         };
-        let mut outputs: Vec<_> = choices
-            .iter()
-            .map(|tile| d.zeros(tile.len(), self.routing.top_k * self.latent))
-            .collect();
+
+        Ok(outputs?.into_iter().zip(choices).zip(shared).map(
+            move |((outputs, choices), shared)| {
+                let y = d.rms_norm(
+                    &d.combine(&outputs, &choices),
+                    &self.routed_expert_norm,
+                    self.epsilon,
+                );
+                let mut out = d.linear(&w[self.routed_expert_up_proj], &y);
+                d.add(&mut out, &shared);
+                out
+            },
+        ))
+    }
+
+    /// For each tile of latents, its rows' expert outputs in order of rank.
+    fn apply_routed(
+        &self,
+        d: &D,
+        z: &[D::Rows],
+        choices: &[Vec<Vec<Choice>>],
+        delivery: &mut Delivery,
+    ) -> Result<Vec<D::Rows>> {
+        let (assignments, width) = (self.assign(choices), self.routing.top_k * self.latent);
+        let mut outputs = Vec::from_iter(choices.iter().map(|tile| d.zeros(tile.len(), width)));
         while let Some(batch) = delivery.next_batch()? {
             let (precision, situ) = (self.precision, self.shared_experts.situ);
             let work = batch.into_iter().map(|(number, expert)| ExpertWork {
@@ -148,18 +177,11 @@ impl<D: Device> Moe<D> {
             });
             d.apply_experts(
                 &work.collect::<Vec<_>>(),
-                &Vec::from_iter(&z),
+                &Vec::from_iter(z),
                 &mut Vec::from_iter(&mut outputs),
             );
         }
-
-        Ok(outputs.into_iter().zip(choices).zip(shared).map(move |((outputs, choices), shared)| {
-            let y =
-                d.rms_norm(&d.combine(&outputs, &choices), &self.routed_expert_norm, self.epsilon);
-            let mut out = d.linear(&w[self.routed_expert_up_proj], &y);
-            d.add(&mut out, &shared);
-            out
-        }))
+        Ok(outputs)
     }
 
     /// For each expert, the rows that chose it.

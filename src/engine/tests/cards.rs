@@ -120,21 +120,25 @@ fn cuda_the_cpu_takes_experts_that_would_queue_and_a_trunk_streams_from_its_driv
     let document = changed(miniature(), serde_json::json!({ "num_experts_per_token": 11 }));
     let (model, ids) = (write(document, 1), random_ids(3, 30));
     let mut on_cpu = load(model.path(), options(Precision::Int8));
-    let card_bytes = ceilings(on_cpu.config(), Precision::Int8, 30)[1];
-    let mut engine = load(model.path(), Options { card_bytes, ..on_card(Precision::Int8) });
-    resize_cache(&mut engine, 22);
-    engine.runner.experts.resize_on_card(0);
-    engine.runner.trunk.resize(0).unwrap();
-    for ids in [&ids[..], &ids[..2]] {
-        let before = engine.totals();
-        assert_eq!(bits(&logits_alone(&mut engine, ids)), bits(&logits_alone(&mut on_cpu, ids)));
-        let Totals { experts, trunk_bytes, .. } = engine.totals().since(&before);
-        assert!(trunk_bytes > 0);
-        assert_eq!(
-            experts.sent == experts.hits + experts.reads,
-            ids.len() > 2,
-            "only a wide pass sends all"
-        );
+    for card_bytes in [None, ceilings(on_cpu.config(), Precision::Int8, 30)[1]] {
+        let mut engine = load(model.path(), Options { card_bytes, ..on_card(Precision::Int8) });
+        resize_cache(&mut engine, 22);
+        engine.runner.experts.resize_on_card(0);
+        engine.runner.trunk.resize(0).unwrap();
+        for ids in [&ids[..], &ids[..2]] {
+            let before = engine.totals();
+            assert_eq!(
+                bits(&logits_alone(&mut engine, ids)),
+                bits(&logits_alone(&mut on_cpu, ids))
+            );
+            let Totals { experts, trunk_bytes, .. } = engine.totals().since(&before);
+            assert_eq!(trunk_bytes > 0, card_bytes.is_some());
+            // Beside a small card, the CPU may be busy with the shared experts throughout.
+            if card_bytes.is_none() || ids.len() > 2 {
+                let sends_all = experts.sent == experts.hits + experts.reads;
+                assert_eq!(sends_all, ids.len() > 2, "only a wide pass sends all");
+            }
+        }
     }
 }
 

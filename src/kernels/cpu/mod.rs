@@ -73,6 +73,20 @@ impl Cpu {
         self.workers.install(work)
     }
 
+    /// Runs `work` on this back end's threads, and `meanwhile` on the caller's.
+    pub fn in_background<W: Send, M>(
+        &self,
+        work: impl FnOnce() -> W + Send,
+        meanwhile: impl FnOnce() -> M,
+    ) -> (W, M) {
+        let mut result = None;
+        let other = self.workers.in_place_scope(|scope| {
+            scope.spawn(|_| result = Some(work()));
+            meanwhile()
+        });
+        (result.expect("the scope waits for it"), other)
+    }
+
     /// Sizes buffers for a pass of `rows`, and gives back those of a pass of another size.
     pub fn prepare(&self, rows: usize) {
         let size = |rows: usize| (tile_capacity(rows), rows.div_ceil(TILE_ROWS));

@@ -31,6 +31,8 @@ pub enum Queue {
 pub struct Driver {
     pub name: String,
     pub drives_a_display: bool,
+    /// Whether kernels find pinned memory at the host's own addresses.
+    pub(super) shares_addresses: bool,
     /// Sequences' states go to the host's memory beyond `most_state_bytes`.
     pub(super) state_bytes: AtomicUsize,
     pub(super) most_state_bytes: AtomicUsize,
@@ -120,6 +122,9 @@ impl Driver {
             );
             Self {
                 drives_a_display: has(Attribute::CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0,
+                shares_addresses: has(
+                    Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
+                )? != 0,
                 state_bytes: 0.into(),
                 most_state_bytes: usize::MAX.into(),
                 held_bytes: 0.into(),

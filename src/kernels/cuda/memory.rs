@@ -155,6 +155,9 @@ impl Memory {
 impl Driver {
     /// Where kernels find pinned memory.
     pub fn address_of(&self, bytes: &[u8]) -> Result<u64> {
+        if self.shares_addresses {
+            return Ok(bytes.as_ptr().expose_provenance() as u64);
+        }
         let (mut address, start) = (0, bytes.as_ptr().cast_mut().cast());
         // SAFETY: it writes one address.
         self.attempt(|| unsafe { cu::cuMemHostGetDevicePointer_v2(&mut address, start, 0) })

@@ -49,6 +49,7 @@ pub struct Card {
     cpu: Arc<Cpu>,
     pass_rows: AtomicUsize,
     has_host_matrices: AtomicBool,
+    cpu_is_busy: AtomicBool,
     /// Copies of the host's matrices for the present layer, by their address there.
     visitors: Mutex<HashMap<usize, Arc<linear::CardMatrix>>>,
     /// Idle, the longest so first.
@@ -76,6 +77,7 @@ impl Card {
             cpu: Arc::clone(cpu),
             pass_rows: AtomicUsize::new(1),
             has_host_matrices: AtomicBool::new(false),
+            cpu_is_busy: AtomicBool::new(false),
             visitors: Mutex::default(),
             landings: Mutex::default(),
         };
@@ -139,6 +141,11 @@ impl Card {
         self.pass_rows.load(Ordering::Relaxed) <= MOST_CPU_ROWS
     }
 
+    /// Whether the CPU has work in the background, for which an expert would have to wait.
+    pub fn cpu_is_busy(&self) -> bool {
+        self.cpu_is_busy.load(Ordering::Relaxed)
+    }
+
     /// The most that it has held since the limits were set, without what the driver adds.
     pub fn peak_bytes(&self) -> usize {
         self.driver.peak_bytes.load(Ordering::Relaxed)
@@ -173,6 +180,24 @@ impl Device for Card {
         let result = work();
         self.visitors.lock().expect("no holder panics").clear();
         result
+    }
+
+    /// The CPU's products would otherwise keep this thread from feeding the bus.
+    fn beside<S: Send, M>(
+        &self,
+        side: impl FnOnce() -> S + Send,
+        main: impl FnOnce() -> M,
+    ) -> (S, M) {
+        if !(self.has_host_matrices.load(Ordering::Relaxed) && self.cpu_keeps_up()) {
+            return (side(), main());
+        }
+        self.cpu_is_busy.store(true, Ordering::Relaxed);
+        let side = || {
+            let result = side();
+            self.cpu_is_busy.store(false, Ordering::Relaxed);
+            result
+        };
+        self.cpu.in_background(side, main)
     }
 
     fn matrix(&self, packed: Matrix) -> Weights {
