@@ -113,6 +113,11 @@ impl CardPlan {
         self.lost_bytes > before
     }
 
+    #[cfg(test)]
+    pub fn ignore_losses(&mut self) {
+        self.free_bytes = 0;
+    }
+
     /// What a pass leaves for experts; `None` if it does not fit.
     pub fn spare_bytes(&self, load: Load, rows: usize) -> Option<usize> {
         let states = footprint::sequence_bytes(&self.config, load.positions) + load.other_bytes;

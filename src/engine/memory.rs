@@ -227,6 +227,11 @@ impl MemoryPlan {
         self.card.as_mut().is_some_and(|plan| plan.heed(card))
     }
 
+    #[cfg(test)]
+    pub fn card_mut(&mut self) -> &mut CardPlan {
+        self.card.as_mut().unwrap()
+    }
+
     pub fn card_has_room(&self, load: Load, rows: usize) -> bool {
         self.card.as_ref().is_none_or(|card| card.spare_bytes(load, rows).is_some())
     }

@@ -20,6 +20,8 @@ const SAMPLES: usize = 5;
 const MEASURING_THREADS: usize = 8;
 const MEASURING_READS: usize = 256;
 const MEASURING_TIME: Duration = Duration::from_millis(200);
+const MEASURING_TRIES: usize = 3;
+const STALL_SECONDS: f64 = 0.02;
 
 /// A drive that cannot be used is left out, with a fault that names it.
 pub fn survey(
@@ -100,13 +102,7 @@ fn admit(
         (Arc::clone(drives), Arc::clone(checkpoint), derived.identity.to_string());
     let examine = Watched::start(move |pulse| {
         check_model(&shared, last, &checkpoint, &identity, pulse)?;
-        match measure(&shared, last, pulse)? {
-            // One stall, as of a drive that wakes up, would pass for its rate.
-            (_, [_, tail]) if tail > MEASURING_TIME.as_secs_f64() / 2.0 => {
-                measure(&shared, last, pulse)
-            }
-            measured => Ok(measured),
-        }
+        best_measure(|| measure(&shared, last, pulse))
     });
     let rate = examine.and_then(|examine| or_silent(examine.wait()));
     let list = &mut Arc::make_mut(drives).list;
@@ -181,8 +177,22 @@ fn fresh_sample(held: &[usize], pieces: usize) -> Vec<(usize, usize)> {
     (0..reads).map(|read| (expert(read), read % pieces)).collect()
 }
 
+/// Bytes a second, and the median and the tail of a read's seconds.
+type Measure = (f64, [f64; 2]);
+
+/// Tries again after a stall, as of a drive that wakes up, which would pass for its rate.
+fn best_measure(mut measure: impl FnMut() -> Result<Measure>) -> Result<Measure> {
+    let mut best = measure()?;
+    for _ in 1..MEASURING_TRIES {
+        if best.1[1] > STALL_SECONDS {
+            best = std::cmp::max_by(best, measure()?, |a, b| a.0.total_cmp(&b.0));
+        }
+    }
+    Ok(best)
+}
+
 /// Reads several pieces at once.
-fn measure(drives: &Drives, drive: usize, pulse: &Pulse) -> Result<(f64, [f64; 2])> {
+fn measure(drives: &Drives, drive: usize, pulse: &Pulse) -> Result<Measure> {
     let sample = fresh_sample(&Vec::from_iter(drives.experts_on(drive)), drives.pieces.list.len());
     let mut buffers =
         (0..MEASURING_THREADS).map(|_| drives.piece_buffer()).collect::<Result<Vec<_>>>()?;
@@ -253,5 +263,16 @@ mod tests {
         };
         assert_eq!([0, 1, 12, 13, 82_432].map(|held| distinct(held, 1)), [0, 21, 252, 256, 256]);
         assert!(distinct(82_432, 8) > 4 * MEASURING_READS);
+    }
+
+    #[test]
+    fn only_a_drive_that_stalls_is_measured_again() {
+        let rate = |tries: &[(f64, f64)]| {
+            let mut tries = tries.iter().map(|&(rate, tail)| Ok((rate, [0.0, tail])));
+            best_measure(|| tries.next().unwrap()).unwrap().0
+        };
+        assert_eq!(rate(&[(5e9, 0.002)]), 5e9);
+        assert_eq!(rate(&[(2e8, 0.045), (5e9, 0.002)]), 5e9);
+        assert_eq!(rate(&[(1e8, 0.09), (2e8, 0.05), (1e8, 0.09)]), 2e8);
     }
 }

@@ -14,6 +14,13 @@ fn on_card(spine: Precision) -> Options {
     Options { device: DeviceChoice::Card(None), ..options(spine) }
 }
 
+/// A real card loses some memory, upon which the plan would size the caches again.
+fn fix_caches(engine: &mut Engine, on_host: usize, on_card: usize) {
+    engine.runner.plan.card_mut().ignore_losses();
+    resize_cache(engine, on_host);
+    engine.runner.experts.resize_on_card(on_card);
+}
+
 /// Ceilings at which the card holds little of the spine, half, most and all.
 fn ceilings(config: &Config, spine: Precision, positions: usize) -> [Option<u64>; 4] {
     let plan = |bytes: usize| CardPlan::new(config, spine, Some(bytes as u64), 1 << 40).ok();
@@ -97,8 +104,7 @@ fn cuda_caches_add_up_and_hold_no_expert_twice() {
     let expected = bits(&logits_alone(&mut load(model.path(), options(Precision::Int8)), &ids));
     let counts = [[0, 0], [12, 0], [6, 6], [0, 12], [0, 22]].map(|[on_host, card_slots]| {
         let mut engine = load(model.path(), on_card(Precision::Int8));
-        resize_cache(&mut engine, on_host);
-        engine.runner.experts.resize_on_card(card_slots);
+        fix_caches(&mut engine, on_host, card_slots);
         let (mut start, mut found) = (fresh(&engine), Vec::new());
         for id in ids.chunks(1) {
             let (logits, mut sequences) = pass(&mut engine, vec![extension(start, id)]);
@@ -122,8 +128,7 @@ fn cuda_the_cpu_takes_experts_that_would_queue_and_a_trunk_streams_from_its_driv
     let mut on_cpu = load(model.path(), options(Precision::Int8));
     for card_bytes in [None, ceilings(on_cpu.config(), Precision::Int8, 30)[1]] {
         let mut engine = load(model.path(), Options { card_bytes, ..on_card(Precision::Int8) });
-        resize_cache(&mut engine, 22);
-        engine.runner.experts.resize_on_card(0);
+        fix_caches(&mut engine, 22, 0);
         engine.runner.trunk.resize(0).unwrap();
         for ids in [&ids[..], &ids[..2]] {
             let before = engine.totals();
