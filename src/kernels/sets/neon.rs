@@ -97,8 +97,12 @@ impl Source for (Mxfp4<'_>, ScaleWords) {
         let (words, shift) = scales.of_block(block);
         let scales = set.decode_scale(&words[first..], shift);
         let mut weights = Weights { integers: bytemuck::Zeroable::zeroed(), scales };
+        let codes = &panel.codes()[first * panel.blocks() + block..][..=7 * panel.blocks()];
         for (half, integers) in weights.integers.iter_mut().enumerate() {
-            let row = |row| cast(panel.codes()[(first + 4 * half + row) * panel.blocks() + block]);
+            // SAFETY: `codes` reaches to this block of the eighth row.
+            let row = |row: usize| {
+                cast(unsafe { *codes.get_unchecked((4 * half + row) * panel.blocks()) })
+            };
             // SAFETY: every 64-bit Arm CPU has NEON.
             *integers = unsafe { unpack([row(0), row(1), row(2), row(3)]) };
         }
