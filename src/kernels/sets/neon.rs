@@ -99,8 +99,8 @@ impl Source for (Mxfp4<'_>, ScaleWords) {
         let mut weights = Weights { integers: bytemuck::Zeroable::zeroed(), scales };
         let codes = &panel.codes()[first * panel.blocks() + block..][..=7 * panel.blocks()];
         for (half, integers) in weights.integers.iter_mut().enumerate() {
-            // SAFETY: `codes` reaches to this block of the eighth row.
             let row = |row: usize| {
+                // SAFETY: `codes` reaches to this block of the eighth row.
                 cast(unsafe { *codes.get_unchecked((4 * half + row) * panel.blocks()) })
             };
             // SAFETY: every 64-bit Arm CPU has NEON.
