@@ -35,13 +35,13 @@ pub trait Accelerator: Send + Sync {
     #[cfg(test)]
     fn fail_after(&self, waits: usize);
 
-    /// Makes copies from `pages` faster, if the driver allows it.
-    fn pin(&self, pages: &mut Pages);
+    /// Makes copies from `all` faster, if the driver allows it. Neighbours can then cross in one copy.
+    fn pin(&self, all: &mut [&mut Pages]);
     /// Waits for the copy, so that the host may reuse `matrix`.
     fn copy_matrix(&self, matrix: &Matrix) -> CardMatrix;
     /// Starts copying an expert, beside all computing. Its bytes must stay mapped, and should stay as
     /// they are, until the transfer is gone.
-    fn send(&self, expert: &Expert, is_pinned: bool) -> Transfer;
+    fn send(&self, expert: &Expert) -> Transfer;
     /// Waits for the copy. Computing never does, so the CPU can always get its inputs at once.
     fn receive(&self, transfer: Transfer) -> CardExpert;
     /// Waits for all work, and reports a failure.
@@ -64,6 +64,8 @@ pub struct CardProfile {
     pub transfers_in_flight: usize,
     /// Experts on the card besides those in its cache: in staging buffers, and in use.
     pub working_experts: usize,
+    /// The most memory that an expert of `bytes` takes on its way in.
+    pub transfer_bytes: fn(bytes: usize) -> usize,
     /// Refuses a model that the kernels cannot take.
     pub check_shape: fn(KernelShape) -> Result<()>,
     /// A bound on the scratch memory of a pass of `rows` that reach back over `positions`.

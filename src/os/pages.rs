@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex};
 use std::{mem, slice};
 
 use anyhow::{Result, anyhow};
@@ -17,10 +18,17 @@ pub struct Pages {
     /// This value alone owns the memory from here to the end of the last page of `bytes`.
     start: *mut u8,
     bytes: usize,
-    /// A device's registration of the pages, which must end before they are unmapped.
-    pin: Option<Box<dyn Any + Send + Sync>>,
+    /// A device's registration of these pages and their neighbours. It must end before any of them is unmapped.
+    pin: Option<Arc<Mutex<Pin>>>,
     /// `None` for one part of a mapping that [`Pages::side_by_side`] has split.
     mapping: Option<MmapRaw>,
+}
+
+#[derive(Debug)]
+enum Pin {
+    Held { _registration: Box<dyn Any + Send> },
+    Refused,
+    Ended,
 }
 
 // SAFETY: `Pages` owns its memory as a `Box<[u8]>` does.
@@ -80,22 +88,45 @@ impl Pages {
         }
     }
 
-    /// The first time, lets `pin` tell a device of these pages. The result of `pin` is kept
-    /// as long as the pages are.
-    pub fn pin<T: Any + Send + Sync>(
-        &mut self,
-        pin: impl FnOnce(*mut u8, usize) -> Result<T>,
+    /// Lets `register` tell a device of each stretch of neighbours among `all` that it has not heard of. One copy
+    /// can then span a stretch. The result of `register` is dropped with the first of its pages.
+    pub fn pin<T: Any + Send>(
+        all: &mut [&mut Self],
+        register: impl Fn(*mut u8, usize) -> Result<T>,
     ) -> Result<()> {
-        if self.pin.is_none() {
-            // A refusal is remembered too.
-            self.pin = Some(Box::new(()));
-            self.pin = Some(Box::new(pin(self.start, Self::rounded(self.bytes))?));
+        let is_new = |pages: &Self| pages.pin_is(|pin| matches!(pin, Pin::Ended));
+        let joins = |a: &&mut Self, b: &&mut Self| is_new(a) && is_new(b) && a.end() == b.start;
+        let mut outcome = Ok(());
+        for stretch in all.chunk_by_mut(joins).filter(|stretch| is_new(stretch[0])) {
+            let bytes = stretch.iter().map(|pages| Self::rounded(pages.bytes)).sum();
+            let pin = match register(stretch[0].start, bytes) {
+                Ok(registration) => Pin::Held { _registration: Box::new(registration) },
+                Err(refusal) => {
+                    outcome = Err(refusal);
+                    Pin::Refused
+                }
+            };
+            let pin = Arc::new(Mutex::new(pin));
+            for pages in stretch {
+                pages.pin = Some(Arc::clone(&pin));
+            }
         }
-        Ok(())
+        outcome
     }
 
     pub fn is_pinned(&self) -> bool {
-        self.pin.as_ref().is_some_and(|pin| !(**pin).is::<()>())
+        self.pin_is(|pin| matches!(pin, Pin::Held { .. }))
+    }
+
+    fn pin_is(&self, holds: impl Fn(&Pin) -> bool) -> bool {
+        match &self.pin {
+            Some(pin) => holds(&pin.lock().expect("no holder panics")),
+            None => holds(&Pin::Ended),
+        }
+    }
+
+    fn end(&self) -> *mut u8 {
+        self.start.wrapping_add(Self::rounded(self.bytes))
     }
 
     pub fn view<T: Pod>(&self) -> &[T] {
@@ -140,7 +171,9 @@ impl DerefMut for Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        self.pin = None;
+        if let Some(pin) = &self.pin {
+            *pin.lock().expect("no holder panics") = Pin::Ended;
+        }
         if self.mapping.is_none() {
             // memmap2 can only unmap a mapping whole.
             // SAFETY: these pages are ours alone, and nothing borrows them any longer.
@@ -165,5 +198,27 @@ mod tests {
             parts.iter().flat_map(|part| part.to_vec()).collect::<Vec<_>>(),
             [&[1; 5][..], &[4; 4096]].concat()
         );
+    }
+
+    #[test]
+    fn neighbours_share_a_pin_which_ends_with_the_first_of_them() {
+        let page = Pages::rounded(1);
+        let live = Arc::new(());
+        let sizes = Mutex::new(Vec::new());
+        let pin = |parts: &mut Vec<Pages>| {
+            let register = |_, bytes| {
+                sizes.lock().unwrap().push(bytes / page);
+                Ok(Arc::clone(&live))
+            };
+            Pages::pin(&mut Vec::from_iter(parts), register).unwrap();
+        };
+        let mut parts = Pages::side_by_side(&[1, page + 1, page, page]).unwrap();
+        pin(&mut parts);
+        pin(&mut parts);
+        assert!(parts.iter().all(Pages::is_pinned));
+        parts.remove(1);
+        assert!(Arc::strong_count(&live) == 1 && !parts.iter().any(Pages::is_pinned));
+        pin(&mut parts);
+        assert_eq!(*sizes.lock().unwrap(), [5, 1, 2]);
     }
 }

@@ -84,7 +84,9 @@ impl CardPlan {
         let without_card = Residency::new(config, spine, 0);
         // The head, routers and norms are always on the card.
         let own_bytes = footprint::trunk_bytes(config, spine) - without_card.streamed_bytes(0);
-        let fixed = own_bytes + profile.working_experts * Pieces::new(config).expert_bytes();
+        // Any slot may serve as a staging buffer.
+        let expert_bytes = (profile.transfer_bytes)(Pieces::new(config).expert_bytes());
+        let fixed = own_bytes + profile.working_experts * expert_bytes;
         let least = scratch_bytes(&widths, 1, 1) + spill_bytes(&widths, 1, 0);
         if limit_bytes < fixed + least {
             let (cause, has) = if allowed < free_bytes {
@@ -119,7 +121,7 @@ impl CardPlan {
             position_bytes: footprint::position_bytes(config),
             delta_bytes: footprint::delta_bytes(config),
             draft_bytes: footprint::draft_row_bytes(config),
-            expert_bytes: Pieces::new(config).expert_bytes(),
+            expert_bytes,
             limit_bytes,
             trunk_bytes: own_bytes + residency.card_bytes,
             drafter_bytes: 0,

@@ -75,7 +75,7 @@ static Kernel wrap(void (*kernel)(Parameters...)) {
 #define NAMED(kernel) {#kernel, wrap(kernel)}
 static std::map<std::string, Kernel> kernels = {
     NAMED(add), NAMED(bf16_narrow), NAMED(bf16_wide), NAMED(choose_positions), NAMED(combine), NAMED(copy_rows),
-    NAMED(delta_rule), NAMED(fetch), NAMED(gate), NAMED(gather), NAMED(int8_narrow), NAMED(int8_wide), NAMED(layer_norm),
+    NAMED(delta_rule), NAMED(gate), NAMED(gather), NAMED(int8_narrow), NAMED(int8_wide), NAMED(layer_norm),
     NAMED(merge_spans), NAMED(mix), NAMED(mxfp4_exact_narrow), NAMED(mxfp4_exact_wide), NAMED(mxfp4_narrow),
     NAMED(mxfp4_wide), NAMED(quantize), NAMED(rms_norm), NAMED(route), NAMED(scatter), NAMED(score_positions),
     NAMED(situ), NAMED(sum_spans), NAMED(turn_expert), NAMED(turn_int8),
@@ -168,10 +168,11 @@ CALL(cuMemsetD32Async, (unsigned* to, unsigned value, size_t count, Stream* stre
     stream->add([=] { std::fill_n(to, count, value); });
 })
 
-// Pinned memory is read when the copy's turn comes, and any other at once.
+// Pinned memory is read when the copy's turn comes, and any other at once. No copy may leave its pin.
 CALL(cuMemcpyHtoDAsync_v2, (char* to, const char* from, size_t bytes, Stream* stream), {
     if (!is_within(allocated, to, bytes)) return INVALID;
     if (is_within(pinned, from, bytes)) return stream->add([=] { memcpy(to, from, bytes); });
+    if (bytes > 0 && is_within(pinned, from, 1)) return INVALID;
     stream->add([=, staged = std::vector<char>(from, from + bytes)] { std::copy(staged.begin(), staged.end(), to); });
 })
 

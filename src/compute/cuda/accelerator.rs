@@ -62,7 +62,7 @@ impl Accelerator for Card {
 
     #[cfg(test)]
     fn limit_pinning(&self, bytes: usize) {
-        self.driver.most_pinned_bytes.store(bytes, Relaxed);
+        self.driver.most_pinned_bytes.store(bytes.saturating_add(super::mailbox::BYTES), Relaxed);
     }
 
     #[cfg(test)]
@@ -70,16 +70,16 @@ impl Accelerator for Card {
         self.driver.waits_left.store(waits, Relaxed);
     }
 
-    fn pin(&self, pages: &mut Pages) {
-        memory::pin(&self.driver, pages);
+    fn pin(&self, all: &mut [&mut Pages]) {
+        memory::pin(&self.driver, all);
     }
 
     fn copy_matrix(&self, matrix: &Matrix) -> CardMatrix {
         CardMatrix::Cuda(self.load_matrix(matrix))
     }
 
-    fn send(&self, expert: &Expert, is_pinned: bool) -> Transfer {
-        Transfer::Cuda(self.start_copy(expert, is_pinned))
+    fn send(&self, expert: &Expert) -> Transfer {
+        Transfer::Cuda(self.start_copy(expert))
     }
 
     fn receive(&self, Transfer::Cuda(copy): Transfer) -> CardExpert {

@@ -3,8 +3,9 @@
 //! Work is queued and fails later, so the first failure is kept: all work after it is skipped, and
 //! whatever would bring a value back to the host reports it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CStr, CString, c_void};
+use std::ops::Range;
 use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicUsize;
@@ -48,8 +49,8 @@ pub struct Driver {
     /// The host's memory that is pinned, and the most that may be.
     pub(super) pinned_bytes: AtomicUsize,
     pub(super) most_pinned_bytes: AtomicUsize,
-    /// Where each pinned range starts.
-    pins: Mutex<HashSet<usize>>,
+    /// The end of each pinned range, by its start.
+    pins: Mutex<BTreeMap<usize, usize>>,
     /// How many waits succeed before a made-up failure.
     #[cfg(test)]
     pub(super) waits_left: AtomicUsize,
@@ -254,14 +255,24 @@ impl Driver {
         let flags = cu::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the caller's promise.
         self.attempt(|| unsafe { cu::cuMemHostRegister_v2(start.cast(), bytes, flags) })?;
-        self.pins.lock().expect("no holder panics").insert(start.expose_provenance());
+        let start = start.expose_provenance();
+        self.pins.lock().expect("no holder panics").insert(start, start + bytes);
         Ok(())
+    }
+
+    /// Whether one pin covers all of these addresses.
+    pub(super) fn is_pinned(&self, addresses: Range<usize>) -> bool {
+        let pins = self.pins.lock().expect("no holder panics");
+        pins.range(..=addresses.start).next_back().is_some_and(|(_, &end)| addresses.end <= end)
     }
 
     /// Does nothing if the pin has ended already.
     pub(super) fn unpin(&self, start: usize) {
         let mut pins = self.pins.lock().expect("no holder panics");
-        if pins.remove(&start) {
+        if pins.remove(&start).is_some() {
+            // A pin ends with the first of its pages, while the others may be on their way to the card.
+            // SAFETY: the stream lives as long as we are open.
+            let _ = self.attempt(|| unsafe { cu::cuStreamSynchronize(self.stream(Queue::Copies)) });
             let start = std::ptr::with_exposed_provenance_mut(start);
             // SAFETY: this range was registered by us, once.
             let _ = self.attempt(|| unsafe { cu::cuMemHostUnregister(start) });
@@ -273,7 +284,7 @@ impl Driver {
         self.settle();
         // If the context has another holder, a pin would outlive its pages and stand for the next ones there.
         let pins = self.pins.lock().expect("no holder panics").clone();
-        for start in pins {
+        for start in pins.into_keys() {
             self.unpin(start);
         }
         for stream in self.open_streams() {
@@ -347,7 +358,7 @@ impl Driver {
         let function = self.kernels[kernel];
         let stream = self.stream(queue);
         // SAFETY: the call copies the arguments, none of which is shorter than its parameter. Of the
-        // host's memory, kernels write only that of spilled states, which no Rust code touches.
+        // host's memory, kernels write only spilled states and the mailbox, which no Rust code touches meanwhile.
         self.call(kernel, || unsafe {
             let threads = threads as u32;
             let arguments = addresses.as_mut_ptr();

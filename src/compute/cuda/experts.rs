@@ -1,132 +1,22 @@
-//! Routed experts: their way to the card, and their products there or on the CPU.
+//! Routed experts: their products on the card or on the CPU.
+
+use rayon::prelude::*;
 
 use super::Card;
-use super::driver::{Event, Queue, arguments};
+use super::driver::{Queue, arguments};
 use super::linear::{GROUP, MOST_PRODUCTS, Operands, Product, TERM_BLOCK_BYTES};
 use super::memory::Memory;
 use super::rows::Rows;
-use crate::compute::formats::BLOCK;
-use crate::compute::{
-    Accelerator, Assignment, CardExpert, Device, Expert, ExpertWork, Held, Precision,
-};
+use super::transfer::LoadedExpert;
+use crate::compute::{Assignment, CardExpert, Device, ExpertWork, Held, Precision};
 
-/// Experts on the bus at once: enough that it never waits for the host's thread.
-pub const TRANSFERS_IN_FLIGHT: usize = 6;
-/// Staging buffers that stay idle between two uses, so that a copy need not wait for the kernel
-/// that empties one.
-pub const IDLE_STAGING_BUFFERS: usize = 4;
-/// The most pieces of one expert, as in `source/packing.cuh`.
-const MOST_RUNS: usize = 64;
-/// Thread blocks of the copying kernel: enough to fill the bus.
-const FETCHING_BLOCKS: usize = 16;
 /// The most rows in one launch, over all its experts. Their table stays under the 64 KB that the driver copies
 /// without waiting for the queue.
 pub const MOST_ROWS: usize = 3072;
 
-/// Gate, up and down, each as large as released.
-pub struct LoadedExpert {
-    memory: Memory,
-    inner: usize,
-}
-
-/// Where an expert arrives as it was released.
-pub struct StagingBuffer {
-    memory: Memory,
-    filled: Event,
-    emptied: Event,
-}
-
-impl Drop for StagingBuffer {
-    fn drop(&mut self) {
-        self.filled.wait();
-    }
-}
-
-/// An expert on its way. Dropping it waits for the copy.
-pub struct ExpertCopy {
-    buffer: StagingBuffer,
-    latent: usize,
-    inner: usize,
-}
-
-impl ExpertCopy {
-    pub fn has_arrived(&self) -> bool {
-        self.buffer.filled.has_passed()
-    }
-}
-
 type Job<'a> = (&'a LoadedExpert, &'a [Assignment]);
 
 impl Card {
-    /// Copies into a staging buffer, in a queue beside the computing.
-    pub(super) fn start_copy(
-        &self,
-        Expert { gate, up, down }: &Expert,
-        is_pinned: bool,
-    ) -> ExpertCopy {
-        let parts = || [gate, up, down].into_iter().flat_map(|matrix| matrix.parts());
-        let bytes = parts().map(<[u8]>::len).sum();
-        let mut idle = self.staging.lock().expect("no holder panics");
-        idle.retain(|buffer| buffer.memory.bytes == bytes);
-        let reused = if idle.len() > IDLE_STAGING_BUFFERS { idle.pop_front() } else { None };
-        let buffer = reused.unwrap_or_else(|| {
-            let memory = Memory::new(&self.driver, bytes);
-            let emptied = Event::new(&self.driver);
-            emptied.mark(Queue::Compute);
-            StagingBuffer { memory, filled: Event::new(&self.driver), emptied }
-        });
-        buffer.emptied.hold_back(Queue::Copies);
-        // A kernel loses less time between the parts, but must wait for room beside a wide pass.
-        if !(is_pinned && self.cpu_keeps_up() && self.fetch(parts(), &buffer.memory)) {
-            let mut offset = 0;
-            for part in parts() {
-                buffer.memory.start_writing(offset, part, Queue::Copies);
-                offset += part.len();
-            }
-        }
-        buffer.filled.mark(Queue::Copies);
-        ExpertCopy { buffer, latent: gate.columns(), inner: down.columns() }
-    }
-
-    /// Returns false unless all parts are aligned.
-    fn fetch<'a>(&self, parts: impl Iterator<Item = &'a [u8]>, to: &Memory) -> bool {
-        let mut runs = [0; 2 * MOST_RUNS];
-        let mut count = 0;
-        for part in parts {
-            let is_aligned = (part.as_ptr().addr() | part.len()).is_multiple_of(16);
-            let address =
-                self.driver.address_of(part).ok().filter(|_| is_aligned && count < MOST_RUNS);
-            let Some(address) = address else { return false };
-            runs[2 * count..][..2].copy_from_slice(&[address, part.len() as u64 / 16]);
-            count += 1;
-        }
-        self.driver.launch_in(
-            Queue::Copies,
-            "fetch",
-            [FETCHING_BLOCKS, 1, 1],
-            256,
-            arguments![&runs, count, to],
-        );
-        true
-    }
-
-    /// Waits for the copy, and lays the expert out for the kernels.
-    pub(super) fn finish_copy(
-        &self,
-        ExpertCopy { buffer, latent, inner }: ExpertCopy,
-    ) -> LoadedExpert {
-        buffer.filled.wait();
-        let memory = Memory::new(&self.driver, buffer.memory.bytes);
-        let arguments = arguments![&buffer.memory, &memory, latent, inner];
-        self.driver.launch_over("turn_expert", 3 * latent * inner / BLOCK, arguments);
-        buffer.emptied.mark(Queue::Compute);
-        let mut idle = self.staging.lock().expect("no holder panics");
-        if idle.len() < IDLE_STAGING_BUFFERS + TRANSFERS_IN_FLIGHT {
-            idle.push_back(buffer);
-        }
-        LoadedExpert { memory, inner }
-    }
-
     /// Runs each expert where it is held.
     pub(super) fn run_experts(
         &self,
@@ -134,9 +24,11 @@ impl Card {
         inputs: &[&Rows],
         outputs: &mut [&mut Rows],
     ) {
-        let for_cpu = || experts.iter().filter(|work| matches!(work.expert, Held::Host(_)));
+        let is_for_cpu = |work: &&ExpertWork| matches!(work.expert, Held::Host(_));
+        let for_cpu = Vec::from_iter(experts.iter().filter(is_for_cpu));
+        // The CPU gets its inputs before the card's share is queued, or it would wait for that too.
         let on_host =
-            for_cpu().next().map(|_| Vec::from_iter(inputs.iter().map(|x| self.on_host(x))));
+            for_cpu.first().map(|_| Vec::from_iter(inputs.iter().map(|x| self.on_host(x))));
         let mut jobs = Vec::new();
         let mut rows = 0;
         for work in experts {
@@ -153,12 +45,15 @@ impl Card {
         if !jobs.is_empty() {
             self.run_jobs(&jobs, &experts[0], inputs, outputs);
         }
-        for (work, on_host) in for_cpu().zip(std::iter::repeat(&on_host).flatten()) {
-            let y = self.cpu.install(|| self.cpu.run_expert(work, work.rows, on_host));
+        if let Some(on_host) = on_host {
+            let apply = |work: &&ExpertWork| self.cpu.run_expert(work, work.rows, &on_host);
+            let results: Vec<_> = self.cpu.install(|| for_cpu.par_iter().map(apply).collect());
+            let values = Vec::from_iter(results.iter().map(|y| y.values())).concat();
             let latent = inputs[0].width;
-            let places = Vec::from_iter(work.rows.iter().map(|at| place(at, latent, outputs)));
+            let assigned = for_cpu.iter().flat_map(|work| work.rows);
+            let places = Vec::from_iter(assigned.map(|at| place(at, latent, outputs)));
             let places = Memory::holding(&self.driver, &places);
-            self.scatter(&self.upload(y.values(), latent), places.address);
+            self.scatter(&self.upload(&values, latent), places.address);
         }
     }
 

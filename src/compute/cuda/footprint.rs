@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::linear::{GROUP, TERM_BLOCK_BYTES};
-use super::{MOST_PARTS, TILE_ROWS, attention, experts};
+use super::{MOST_PARTS, TILE_ROWS, attention, experts, transfer};
 use crate::compute::{BLOCK, CardProfile, KernelShape, LOGIT_ROWS, SPAN, Widths};
 
 /// The kernels' limits, as in `source/`.
@@ -14,8 +14,9 @@ pub const PROFILE: CardProfile = CardProfile {
     driver_bytes: 800_000_000,
     tile_rows: TILE_ROWS,
     most_cpu_rows: 16,
-    transfers_in_flight: experts::TRANSFERS_IN_FLIGHT,
-    working_experts: 2 * experts::TRANSFERS_IN_FLIGHT + experts::IDLE_STAGING_BUFFERS + 2,
+    transfers_in_flight: transfer::TRANSFERS_IN_FLIGHT,
+    working_experts: 2 * transfer::TRANSFERS_IN_FLIGHT + transfer::IDLE_STAGING_BUFFERS + 2,
+    transfer_bytes: transfer::staging_bytes,
     check_shape,
     scratch_bytes,
     spill_bytes,

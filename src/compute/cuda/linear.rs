@@ -186,7 +186,10 @@ impl Card {
     pub(super) fn on_host<'a>(&self, x: &'a Rows) -> &'a cpu::Rows {
         x.on_host.get_or_init(|| {
             // After a failure, whatever is made of these never leaves the card again.
-            let values = x.memory.read().unwrap_or_else(|_| vec![0.0; x.values()]);
+            let values = self
+                .mailbox
+                .read(&x.memory, Queue::Compute)
+                .unwrap_or_else(|_| vec![0.0; x.values()]);
             self.cpu.install(|| self.cpu.upload(&values, x.width))
         })
     }

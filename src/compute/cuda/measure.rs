@@ -22,7 +22,7 @@ impl Card {
         let [from, to] = [BYTES; 2].map(|bytes| Memory::new(&self.driver, bytes));
         let mut pages = Pages::for_weights(BYTES / 4)?;
         pages.touch();
-        self.pin(&mut pages);
+        self.pin(&mut [&mut pages]);
         let rate = |bytes: usize, copy: &dyn Fn()| {
             let mut best: f64 = 0.0;
             for _ in 0..ROUNDS {

@@ -98,7 +98,7 @@ impl Memory {
 
     fn spilled(driver: &Arc<Driver>, bytes: usize) -> Result<Self> {
         let mut pages = Pages::for_weights(bytes)?;
-        pin(driver, &mut pages);
+        pin(driver, &mut [&mut pages]);
         let (address, kind) = if pages.is_pinned() {
             (driver.address_of(&pages)?, Kind::Spilled { _pages: pages })
         } else {
@@ -144,12 +144,20 @@ impl Memory {
 
     /// If `bytes` are pinned, they should stay as they are until the queue has passed this point.
     pub fn start_writing(&self, offset: usize, bytes: &[u8], queue: Queue) {
-        assert!(offset + bytes.len() <= self.bytes && !self.is_spilled());
+        // SAFETY: the bytes are mapped, and if they are read later, their pin keeps them from the system.
+        unsafe { self.start_writing_range(offset, bytes.as_ptr_range(), queue) }
+    }
+
+    /// # Safety
+    /// `from` must be mapped. If it is pinned, one pin must cover all of it.
+    pub unsafe fn start_writing_range(&self, offset: usize, from: Range<*const u8>, queue: Queue) {
+        let bytes = from.end.addr() - from.start.addr();
+        assert!(offset + bytes <= self.bytes && !self.is_spilled());
         let to = self.address + offset as u64;
         let stream = self.driver.stream(queue);
-        // SAFETY: the bytes are only read, and if that is later, their pin keeps them from the system.
+        // SAFETY: the caller's promise; the bytes are only read.
         self.driver.call("a copy", || unsafe {
-            cu::cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), stream)
+            cu::cuMemcpyHtoDAsync_v2(to, from.start.cast(), bytes, stream)
         });
     }
 
@@ -289,10 +297,10 @@ impl Drop for Pin {
     }
 }
 
-/// Makes copies from `pages` several times as fast. A refusal costs speed only.
-pub fn pin(driver: &Arc<Driver>, pages: &mut Pages) {
+/// Makes copies from `all` several times as fast. A refusal costs speed only.
+pub fn pin(driver: &Arc<Driver>, all: &mut [&mut Pages]) {
     static NOTED: Once = Once::new();
-    if let Err(error) = pages.pin(|start, bytes| Pin::new(driver, start, bytes)) {
+    if let Err(error) = Pages::pin(all, |start, bytes| Pin::new(driver, start, bytes)) {
         NOTED.call_once(|| {
             tracing::warn!("cannot pin more memory ({error}), so copies to the card are slower")
         });

@@ -8,6 +8,7 @@ mod driver;
 mod experts;
 mod footprint;
 mod linear;
+mod mailbox;
 mod measure;
 mod memory;
 mod routing;
@@ -15,6 +16,7 @@ mod rows;
 mod state;
 #[cfg(test)]
 mod tests;
+mod transfer;
 mod trial;
 
 use std::collections::{HashMap, VecDeque};
@@ -28,13 +30,14 @@ use super::{
     Accelerator, Choice, Cpu, DeltaInputs, DeltaShape, DeltaWeights, Device, ExpertWork, Matrix,
     Past, Queries, Router, RowOf, Situ, Weights,
 };
-use driver::{Driver, arguments};
-pub use experts::{ExpertCopy, LoadedExpert};
+use driver::{Driver, Queue, arguments};
 pub use footprint::PROFILE;
 pub use linear::LoadedMatrix;
+use mailbox::Mailbox;
 pub use memory::Memory;
 pub use rows::Rows;
 pub use state::{DeltaState, History};
+pub use transfer::{ExpertCopy, LoadedExpert};
 
 /// Enough rows to fill a large card. The tiles that live inside a layer then take 1.4 GB.
 const TILE_ROWS: usize = 1024;
@@ -46,13 +49,14 @@ pub struct Card {
     ordinal: usize,
     driver: Arc<Driver>,
     cpu: Arc<Cpu>,
+    mailbox: Mailbox,
     pass_rows: AtomicUsize,
     has_host_matrices: AtomicBool,
     cpu_is_busy: AtomicBool,
     /// Copies of the host's matrices for the present layer, by their address there.
     layer_copies: Mutex<HashMap<usize, Arc<LoadedMatrix>>>,
     /// Idle staging buffers, the longest idle first.
-    staging: Mutex<VecDeque<experts::StagingBuffer>>,
+    staging: Mutex<VecDeque<transfer::StagingBuffer>>,
 }
 
 impl Card {
@@ -70,9 +74,11 @@ impl Card {
             "there is no card {ordinal}; they are numbered 0 to {}",
             count - 1
         );
+        let driver = Driver::open(ordinal)?;
         let card = Self {
             ordinal,
-            driver: Driver::open(ordinal)?,
+            mailbox: Mailbox::new(&driver)?,
+            driver,
             cpu: Arc::clone(cpu),
             pass_rows: AtomicUsize::new(1),
             has_host_matrices: AtomicBool::new(false),
@@ -91,7 +97,7 @@ impl Card {
 
     pub fn host_matrix(&self, mut packed: Matrix) -> Weights {
         self.has_host_matrices.store(true, Ordering::Relaxed);
-        self.pin(packed.pages_mut());
+        self.pin(&mut [packed.pages_mut()]);
         Weights::Host(packed)
     }
 
@@ -157,7 +163,9 @@ impl Device for Card {
     }
 
     fn download(&self, x: &Rows, mut visit: impl FnMut(usize, &[f32])) -> Result<()> {
-        for (row, values) in x.memory.read()?.chunks(x.width).enumerate() {
+        for (row, values) in
+            self.mailbox.read(&x.memory, Queue::Compute)?.chunks(x.width).enumerate()
+        {
             visit(row, values);
         }
         Ok(())

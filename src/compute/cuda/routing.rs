@@ -39,7 +39,7 @@ impl Card {
         if !self.has_host_matrices.load(Ordering::Relaxed) {
             meanwhile();
         }
-        let choices = choices.read_in::<[u32; 2]>(Queue::Routing)?;
+        let choices = self.mailbox.read::<[u32; 2]>(&choices, Queue::Routing)?;
         ensure!(
             choices.iter().all(|[expert, _]| (*expert as usize) < logits.width),
             non_finite("router scores")

@@ -106,13 +106,8 @@ fn cuda_experts_take_every_scale_and_more_rows_than_one_launch() {
         let expert =
             || Expert { gate: matrix(&[125; 32]), up: matrix(&[126; 32]), down: matrix(&scales) };
         for precision in [Precision::Int8, Precision::Bf16] {
-            let found = apply(
-                &card,
-                Held::Card(&card.receive(card.send(&expert(), false))),
-                precision,
-                &z,
-                tiles,
-            );
+            let found =
+                apply(&card, Held::Card(&card.receive(card.send(&expert()))), precision, &z, tiles);
             assert!(
                 found == apply(&*card.cpu, Held::Host(expert()), precision, &z, tiles),
                 "{first} {precision:?}"

@@ -7,8 +7,8 @@ use super::Card;
 use crate::compute::random::Random;
 use crate::compute::{
     Accelerator, Assignment, BLOCK, DeltaInputs, DeltaShape, DeltaWeights, Device, Expert,
-    ExpertWork, Held, IndexQueries, Kernels, Matrix, Mxfp4Runs, Past, Precision, Queries, Router,
-    Routing, Situ,
+    ExpertWork, Held, IndexQueries, Kernels, Matrix, Mxfp4Runs, PANEL, Past, Precision, Queries,
+    Router, Routing, Situ,
 };
 use crate::os::Pages;
 
@@ -69,18 +69,21 @@ pub fn compare(card: &Card, cases: &[Sizes]) -> Result<()> {
         );
         // Each way to the card gets its turn.
         if sizes.seed % 2 == 1 {
-            card.pin(&mut pages);
+            card.pin(&mut [&mut pages]);
         }
         let (codes, scales) = pages.split_at(16 * blocks);
         let expert = || {
             let mut parts = codes.chunks(codes.len() / 3).zip(scales.chunks(scales.len() / 3));
-            let mut matrix = |columns| {
+            let mut matrix = |columns: usize| {
                 let (codes, scales) = parts.next().expect("there are three");
-                Mxfp4Runs::new(vec![codes], scales, columns)
+                // Up to three runs, the last of which may be short.
+                let panel = PANEL * columns / 2;
+                let run = (codes.len() / panel).div_ceil(3) * panel;
+                Mxfp4Runs::new(codes.chunks(run).collect(), scales, columns)
             };
             Expert { gate: matrix(latent), up: matrix(latent), down: matrix(inner) }
         };
-        let on_card = card.compute(1, || card.receive(card.send(&expert(), pages.is_pinned())));
+        let on_card = card.compute(1, || card.receive(card.send(&expert())));
         let found = cpu.install(|| Trial::run(card, sizes, &|| Held::Card(&on_card)))?;
         let expected = Trial::run(&cpu, sizes, &|| Held::Host(expert()))?;
         for ((operation, found), (_, expected)) in found.iter().zip(&expected) {

@@ -30,8 +30,8 @@ impl Buffer {
         &pages.as_ref().expect("a filled buffer has all its blocks")[*lead..][..bytes]
     }
 
-    pub fn pages_mut(&mut self) -> impl Iterator<Item = &mut Pages> {
-        self.0.iter_mut().flat_map(|block| &mut block.pages)
+    pub fn pages_mut(&mut self) -> Vec<&mut Pages> {
+        self.0.iter_mut().flat_map(|block| &mut block.pages).collect()
     }
 }
 

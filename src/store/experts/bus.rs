@@ -97,11 +97,8 @@ impl Bus {
     }
 
     pub fn send(&mut self, expert: usize, buffer: &mut Buffer, pieces: &Pieces) {
-        for pages in buffer.pages_mut() {
-            self.card.pin(pages);
-        }
-        let is_pinned = buffer.pages_mut().all(|pages| pages.is_pinned());
-        self.in_flight.push_back((expert, self.card.send(&buffer.view(pieces), is_pinned)));
+        self.card.pin(&mut buffer.pages_mut());
+        self.in_flight.push_back((expert, self.card.send(&buffer.view(pieces))));
     }
 
     /// Waits for the oldest.

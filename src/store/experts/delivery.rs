@@ -138,6 +138,7 @@ impl<'a> Delivery<'a> {
     /// Sends what is at hand, as far as there is room.
     fn fill(&mut self, bus: &mut Bus) -> Result<()> {
         while !bus.is_full()
+            && !bus.is_slower_than_cpu()
             && let Some(expert) = self.next_on_host(false)?
         {
             self.send(bus, self.layer, expert);

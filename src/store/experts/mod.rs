@@ -281,9 +281,9 @@ impl Experts {
         buffers.par_iter_mut().for_each(|buffer| {
             for pages in buffer.pages_mut() {
                 pages.touch();
-                if let Some(card) = card {
-                    card.pin(pages);
-                }
+            }
+            if let Some(card) = card {
+                card.pin(&mut buffer.pages_mut());
             }
             progress((done.fetch_add(1, Ordering::Relaxed) + 1) as f64 / total as f64);
         });

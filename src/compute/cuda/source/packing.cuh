@@ -11,32 +11,14 @@ KERNEL(256) turn_int8(Int8Block* blocks, u64 count) {
     blocks[index].lower[lane()] = {even.z, even.w, odd.z, odd.w};
 }
 
-const int MOST_RUNS = 64;
+const int MOST_RUNS = 20;
 
-struct Runs {
+// The offsets of gate, up and down in a staging buffer. Their codes lie in runs of whole panels.
+struct StagedExpert {
     struct {
-        const uint4* start;
-        u64 count;
-    } list[MOST_RUNS];
+        unsigned panels_per_run, scales, runs[MOST_RUNS];
+    } matrices[3];
 };
-
-// Reads runs of the host's memory over the bus, and lays them end to end.
-KERNEL(256) fetch(const __grid_constant__ Runs runs, int count, uint4* out) {
-    const int EACH = 4;
-    int threads = gridDim.x * 256;
-    for (int run = 0; run < count; out += runs.list[run++].count) {
-        int length = runs.list[run].count;
-        for (int first = thread_in_grid(); first < length; first += EACH * threads) {
-            uint4 loaded[EACH] = {};
-#pragma unroll
-            for (int at = 0; at < EACH; at++)
-                if (first + at * threads < length) loaded[at] = runs.list[run].start[first + at * threads];
-#pragma unroll
-            for (int at = 0; at < EACH; at++)
-                if (first + at * threads < length) out[first + at * threads] = loaded[at];
-        }
-    }
-}
 
 INLINE unsigned even_nibbles(unsigned word) {
     word &= 0x0f0f0f0fu;
@@ -44,21 +26,23 @@ INLINE unsigned even_nibbles(unsigned word) {
     return (word | word >> 8) & 0xffffu;
 }
 
-// `released` is the codes and then the scales of gate, up and down. A warp to a block.
-KERNEL(256) turn_expert(const unsigned char* released, Mxfp4Block* out, int latent, int inner) {
-    u64 index = thread_in_grid() / 32, each = (u64)(latent / 32) * (inner / 32);
+// From the released layout. A warp to a block.
+KERNEL(256) turn_expert(const unsigned char* staged, const __grid_constant__ StagedExpert expert, Mxfp4Block* out,
+                        int latent, int inner) {
+    unsigned index = thread_in_grid() / 32, each = (latent / 32) * (inner / 32);
     if (index >= 3 * each) return;
-    int matrix = index / each, in_matrix = index % each, blocks = (matrix == 2 ? inner : latent) / 32;
-    const unsigned char* codes = released + matrix * each * sizeof(Mxfp4Block);
-    u64 first = (u64)(in_matrix / blocks * 32) * blocks + in_matrix % blocks;
+    unsigned blocks = (index / each == 2 ? inner : latent) / 32, panel = index % each / blocks, block = index % blocks;
+    const auto& matrix = expert.matrices[index / each];
+    const unsigned* codes = (const unsigned*)(staged + matrix.runs[panel / matrix.panels_per_run]);
+    unsigned first = panel % matrix.panels_per_run * 32 * blocks + block;
     unsigned words[4];
 #pragma unroll
     for (int row = 0; row < 4; row++) {
-        unsigned word = ((const unsigned*)codes)[4 * (first + (lane() / 4 * 4 + row) * blocks) + lane() % 4];
+        unsigned word = codes[4 * (first + (lane() / 4 * 4 + row) * blocks) + lane() % 4];
         words[row] = even_nibbles(word) | even_nibbles(word >> 4) << 16;
     }
     out[index].codes[lane()] = {words[0], words[1], words[2], words[3]};
-    ((unsigned char*)out[index].scales)[lane()] = codes[512 * each + first + lane() * blocks];
+    ((unsigned char*)out[index].scales)[lane()] = staged[matrix.scales + (panel * 32 + lane()) * blocks + block];
 }
 
 const int MOST_BLOCKS = 4096;
