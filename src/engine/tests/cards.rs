@@ -130,7 +130,9 @@ fn cuda_caches_add_up_and_hold_no_expert_twice() {
         (on_host + on_card, engine.runner.experts.counts())
     });
     assert_eq!([counts[0].0, counts[1].0, counts[2].0, counts[3].0], [0, 12, 12, 12]);
-    assert!(counts[4].1.sent <= 22 && counts[2].1.sent < counts[1].1.sent, "{counts:?}");
+    let [.., (_, evicting), (_, whole)] = counts;
+    let hits_stay_on_the_card = evicting.hits > 0 && evicting.sent <= evicting.reads;
+    assert!(whole.sent <= 22 && hits_stay_on_the_card, "{counts:?}");
 }
 
 #[test]

@@ -123,11 +123,14 @@ impl<'a> Delivery<'a> {
     /// The next expert on the host. Fresh reads go first, since they hold buffers that further
     /// reads are waiting for.
     fn next_on_host(&mut self, may_wait: bool) -> Result<Option<usize>> {
+        Ok(self.next_read(may_wait && self.cached.is_empty())?.or_else(|| self.cached.pop()))
+    }
+
+    fn next_read(&mut self, waits: bool) -> Result<Option<usize>> {
         let started = Instant::now();
-        let completed =
-            (self.awaited > 0).then(|| self.store.fetcher.next(may_wait && self.cached.is_empty()));
+        let completed = (self.awaited > 0).then(|| self.store.fetcher.next(waits));
         self.store.waits.drives += started.elapsed();
-        let Some((index, outcome)) = completed.flatten() else { return Ok(self.cached.pop()) };
+        let Some((index, outcome)) = completed.flatten() else { return Ok(None) };
         let number = self.store.drives.config.expert_at(index).number;
         self.store.caches[self.layer].on_host[number] = Some(outcome?);
         self.store.counts.reads += 1;
@@ -135,20 +138,36 @@ impl<'a> Delivery<'a> {
         Ok(Some(number))
     }
 
-    /// Sends what is at hand, as far as there is room.
-    fn fill(&mut self, bus: &mut Bus) -> Result<()> {
+    /// Sends what is at hand, as far as there is room, except for the CPU's share. Returns that share, which is
+    /// left at the start of `cached`.
+    fn fill(&mut self, bus: &mut Bus) -> Result<usize> {
+        if !bus.has_cpu_beside_it() {
+            while !bus.is_full()
+                && let Some(expert) = self.next_on_host(false)?
+            {
+                self.send(bus, self.layer, expert);
+            }
+            return Ok(0);
+        }
+        while let Some(expert) = self.next_read(false)? {
+            self.cached.push(expert);
+        }
+        // Those that are to stay on the card must cross.
+        self.cached.sort_by_key(|&expert| self.kept_on_card[expert]);
+        let free = self.cached.partition_point(|&expert| !self.kept_on_card[expert]);
+        let share = bus.cpu_share(self.cached.len()).min(free);
         while !bus.is_full()
-            && !bus.is_slower_than_cpu()
-            && let Some(expert) = self.next_on_host(false)?
+            && self.cached.len() > share
+            && let Some(expert) = self.cached.pop()
         {
             self.send(bus, self.layer, expert);
         }
-        Ok(())
+        Ok(share)
     }
 
-    /// Keeps the bus busy and lends what has crossed it, or what the CPU would finish sooner.
+    /// Keeps the bus busy and lends what has crossed it, and what the CPU would finish sooner.
     fn lend_by(&mut self, bus: &mut Bus) -> Result<()> {
-        bus.learn();
+        bus.time_cpu();
         self.lent.append(&mut self.cached_on_card);
         // The card has room to lay out only so many at once, however many have arrived.
         let most_lent = self.lent.len() + bus.card.profile().transfers_in_flight;
@@ -156,22 +175,20 @@ impl<'a> Delivery<'a> {
             while self.lent.len() < most_lent && bus.has_arrival() {
                 self.receive(bus);
             }
-            while let Some(expert) = self.next_on_host(self.lent.is_empty() && bus.is_idle())? {
-                if bus.is_slower_than_cpu() && !self.kept_on_card[expert] {
-                    bus.leave_to_cpu();
-                    self.lent.push(expert);
-                    return Ok(());
-                }
-                if bus.is_full() {
-                    self.cached.push(expert);
-                    break;
-                }
-                self.send(bus, self.layer, expert);
+            let share = self.fill(bus)?;
+            if share > 0 {
+                self.lent.extend(self.cached.drain(..share));
+                bus.leave_to_cpu(share);
             }
-            if !self.lent.is_empty() || bus.is_idle() {
+            if !self.lent.is_empty() {
                 return Ok(());
             }
-            self.receive(bus);
+            if bus.is_idle() {
+                let Some(expert) = self.next_on_host(true)? else { return Ok(()) };
+                self.cached.push(expert);
+            } else {
+                self.receive(bus);
+            }
         }
     }
 

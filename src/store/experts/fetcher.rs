@@ -1,7 +1,8 @@
 //! Joins the dispatcher to the real readers and the real clock.
 //!
 //! The fetcher has no thread of its own: whichever reader thread finishes a piece checks it and starts
-//! the next reads, so the drives stay busy while the caller computes.
+//! the next reads, so the drives stay busy while the caller computes. Fast drives finish 40,000 pieces a
+//! second, so the readers do not queue for the dispatcher: one of them hands in the pieces of all.
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -30,13 +31,30 @@ pub struct Fetcher(Arc<Shared>);
 struct Shared {
     drives: Arc<Drives>,
     state: Mutex<State>,
+    /// A reader for each drive; none once the fetcher is gone.
+    readers: Mutex<Vec<Box<dyn Reader>>>,
+    inbox: Mutex<Inbox>,
     completed: Condvar,
+}
+
+#[derive(Default)]
+struct Inbox {
+    reads: Vec<FinishedRead>,
+    /// Whether a thread is handing reads in, and will look here again.
+    is_served: bool,
+}
+
+struct FinishedRead {
+    drive: usize,
+    id: u64,
+    pages: Pages,
+    outcome: Result<usize, String>,
 }
 
 struct State {
     dispatcher: Dispatcher,
-    /// A reader for each drive; none once the fetcher is gone.
-    readers: Vec<Box<dyn Reader>>,
+    is_closed: bool,
+    is_awaited: bool,
     notes: Vec<usize>,
     now: f64,
     looked: Instant,
@@ -51,19 +69,26 @@ impl Fetcher {
         let dispatcher = Dispatcher::new(&drives.pieces, &rates, files.clamp(4, MOST_READS));
         let state = State {
             dispatcher,
-            readers,
+            is_closed: false,
+            is_awaited: false,
             notes: vec![0; rates.len()],
             now: 0.0,
             looked: Instant::now(),
         };
-        Self(Arc::new(Shared { drives, state: Mutex::new(state), completed: Condvar::new() }))
+        Self(Arc::new(Shared {
+            drives,
+            state: Mutex::new(state),
+            readers: Mutex::new(readers),
+            inbox: Mutex::default(),
+            completed: Condvar::new(),
+        }))
     }
 
     /// Lets `change` work on the dispatcher, then starts whatever reads that allows.
     pub fn with<R>(&self, change: impl FnOnce(&mut Dispatcher) -> R) -> R {
         let mut state = self.0.lock();
         let result = change(&mut state.dispatcher);
-        self.0.start_reads(&mut state);
+        self.0.start_reads(state);
         result
     }
 
@@ -72,9 +97,14 @@ impl Fetcher {
         let mut state = self.0.lock();
         while wait && !state.dispatcher.has_completed() {
             let timeout = Duration::from_secs_f64(state.dispatcher.timeout(state.now));
+            state.is_awaited = true;
             state = self.0.completed.wait_timeout(state, timeout).expect("no holder panics").0;
-            state.tick();
-            self.0.start_reads(&mut state);
+            state.is_awaited = false;
+            if !state.dispatcher.has_completed() {
+                state.tick();
+                self.0.start_reads(state);
+                state = self.0.lock();
+            }
         }
         let (expert, outcome) = state.dispatcher.take_completed()?;
         Some((expert, outcome.map_err(|faults| self.0.no_good_copy(expert, faults))))
@@ -84,7 +114,8 @@ impl Fetcher {
 impl Drop for Fetcher {
     fn drop(&mut self) {
         // Reads in flight own their memory, and end on their own.
-        self.0.lock().readers.clear();
+        self.0.lock().is_closed = true;
+        self.0.readers.lock().expect("no holder panics").clear();
     }
 }
 
@@ -102,13 +133,48 @@ impl Shared {
         state
     }
 
-    fn start_reads(self: &Arc<Self>, state: &mut State) {
-        if state.readers.is_empty() {
+    fn start_reads(self: &Arc<Self>, mut state: MutexGuard<State>) {
+        if state.is_closed {
             return;
         }
-        for read in state.dispatcher.start_reads(state.now) {
-            state.readers[read.drive].submit(self.request(read));
+        let now = state.now;
+        let reads = state.dispatcher.start_reads(now);
+        self.tell_notices(&mut state);
+        let wakes_caller = state.is_awaited && state.dispatcher.has_completed();
+        // The readers are locked before the dispatcher is let go, so that reads start in its order.
+        let readers = (!reads.is_empty()).then(|| self.readers.lock().expect("no holder panics"));
+        drop(state);
+        if wakes_caller {
+            self.completed.notify_one();
         }
+        let Some(mut readers) = readers else { return };
+        for read in reads {
+            readers[read.drive].submit(self.request(read));
+        }
+    }
+
+    fn hand_in(self: &Arc<Self>, read: FinishedRead) {
+        let lock_inbox = || self.inbox.lock().expect("no holder panics");
+        let mut inbox = lock_inbox();
+        inbox.reads.push(read);
+        if std::mem::replace(&mut inbox.is_served, true) {
+            return;
+        }
+        while !inbox.reads.is_empty() {
+            let reads = std::mem::take(&mut inbox.reads);
+            drop(inbox);
+            let mut state = self.lock();
+            let now = state.now;
+            for FinishedRead { drive, id, pages, outcome } in reads {
+                state.dispatcher.finish(now, drive, id, pages, outcome);
+            }
+            self.start_reads(state);
+            inbox = lock_inbox();
+        }
+        inbox.is_served = false;
+    }
+
+    fn tell_notices(&self, state: &mut State) {
         for (drive, notice) in state.dispatcher.notices.drain(..) {
             state.notes[drive] += 1;
             let directory = self.drives.list[drive].path().display();
@@ -127,9 +193,6 @@ impl Shared {
                 ),
             }
         }
-        if state.dispatcher.has_completed() {
-            self.completed.notify_one();
-        }
     }
 
     fn request(self: &Arc<Self>, Read { id, drive, expert, piece, pages }: Read) -> Request {
@@ -140,9 +203,7 @@ impl Shared {
             let checked = outcome
                 .and_then(|()| shared.drives.check(expert, piece, &place, &pages[extent.wanted()]));
             let outcome = checked.map(|()| extent.lead).map_err(|error| format!("{error:#}"));
-            let state = &mut *shared.lock();
-            state.dispatcher.finish(state.now, drive, id, pages, outcome);
-            shared.start_reads(state);
+            shared.hand_in(FinishedRead { drive, id, pages, outcome });
         };
         Request { path, extent, buffer: pages, done: Box::new(done) }
     }

@@ -7,6 +7,7 @@ mod dispatcher;
 mod eviction;
 mod fetcher;
 mod prefetch;
+mod split;
 #[cfg(test)]
 mod tests;
 
