@@ -39,7 +39,7 @@ pub mod model {
 
 pub mod os {
     pub use crate::os::system::tune_heap;
-    pub use crate::os::{Paces, Pages, checksum};
+    pub use crate::os::{Extent, Paces, Pages, checksum};
 
     pub mod reader {
         pub use crate::os::reader::{Reader, ReaderKind, Request, delayed, start};

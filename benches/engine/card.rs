@@ -254,7 +254,7 @@ pub fn full(root: &Path, rig: &str, cases: &[&str]) -> Result<()> {
         Opened::new(&locations, options)?.plan(0, false)
     };
     let mut planned = plan(None)?;
-    if rig == "large" {
+    if rig == "large" && cases.iter().any(|case| case.ends_with("+decode")) {
         let card_slots = planned.summary().card.map_or(0, |card| card.cache_slots);
         let on_card = card_slots * Experts::slot_bytes(&planned.drives().config);
         drop(planned);
@@ -269,5 +269,6 @@ pub fn full(root: &Path, rig: &str, cases: &[&str]) -> Result<()> {
             _ => rig.prompt(case.parse()?, false)?,
         }
     }
-    Ok(())
+    // Unpinning all memory would take longer than a case.
+    std::process::exit(0)
 }

@@ -4,6 +4,7 @@
 //! is copied from the card at the paced rate. All experts get the bytes of the first, and the engine checks
 //! every piece against its checksum.
 
+use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 use std::ptr::null_mut;
@@ -14,13 +15,38 @@ use anyhow::Result;
 use cudarc::driver::sys as cu;
 use millrace::internals::checkpoint::EXPERTS;
 use millrace::internals::engine::Planned;
-use millrace::internals::os::Paces;
 use millrace::internals::os::reader::{self, Reader, Request};
-use millrace::internals::store::{Checksums, Drive, Locations};
+use millrace::internals::os::{Extent, Paces, Pages};
+use millrace::internals::store::{Checksums, Drive, Drives, Locations};
 use rayon::ThreadPoolBuilder;
 
-/// The address on the card, and the size, of the first expert's file.
-static SOURCE: OnceLock<(u64, usize)> = OnceLock::new();
+static SOURCE: OnceLock<Source> = OnceLock::new();
+
+/// The first expert on the card, laid out as it is in a buffer of the host's.
+struct Source {
+    /// The address of each piece, by where its read starts in the file.
+    pieces: HashMap<u64, u64>,
+}
+
+impl Source {
+    fn new(file: &[u8], drives: &Drives) -> Self {
+        let mut image = Vec::new();
+        let mut offsets = Vec::new();
+        for (index, piece) in drives.pieces.list.iter().enumerate() {
+            let extent = drives.locate(0, 0, index).1;
+            let start = image.len();
+            offsets.push((extent.offset, start as u64));
+            image.extend(&file[extent.offset as usize..][..extent.end]);
+            image.resize(start + Pages::rounded(Extent::room_for(piece.bytes())), 0);
+        }
+        let address = CopyEngine::new().upload(&image);
+        Self { pieces: offsets.into_iter().map(|(in_file, at)| (in_file, address + at)).collect() }
+    }
+
+    fn of(&self, request: &Request) -> u64 {
+        self.pieces[&request.extent.offset]
+    }
+}
 
 pub const DRIVES: usize = 4;
 const BYTES_PER_SECOND: u64 = 36_000_000_000;
@@ -109,7 +135,7 @@ pub fn attach(planned: &mut Planned) -> Result<()> {
         Checksums::of(&file[start..][..drives.pieces.list[piece].bytes()])
     };
     let sums = Vec::from_iter((0..drives.pieces.list.len()).map(checksum));
-    SOURCE.get_or_init(|| (CopyEngine::new().upload(&file), file.len()));
+    SOURCE.get_or_init(|| Source::new(&file, drives));
     planned.set_readers(reader, &sums);
     Ok(())
 }
@@ -158,16 +184,30 @@ impl CopyEngine {
         address
     }
 
+    /// The engine rests between two copies, and would then fall short of the drives' rate while the bus is busy.
+    /// So neighbouring pieces share a copy, where the driver allows it.
     fn copy(&self, requests: &mut [Request]) {
-        let &(address, bytes) = SOURCE.get().expect("the drives are attached");
-        for Request { extent, buffer, .. } in requests {
-            let to = &mut buffer[..extent.end];
-            assert!(extent.offset as usize + to.len() <= bytes);
-            let from = address + extent.offset;
-            // SAFETY: both ranges are ours, and the wait below ends the copy before `to` is given back.
-            check(unsafe {
-                cu::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.stream)
-            });
+        let source = SOURCE.get().expect("the drives are attached");
+        requests.sort_by_key(|request| request.buffer.as_ptr());
+        let are_neighbours = |a: &Request, b: &Request| {
+            let distance = b.buffer.as_ptr().addr() - a.buffer.as_ptr().addr();
+            distance == Pages::rounded(a.buffer.len())
+                && source.of(a) + distance as u64 == source.of(b)
+                && a.buffer.is_pinned()
+        };
+        let start = |run: &mut [Request]| {
+            let to = run[0].buffer.as_mut_ptr();
+            let last = &run[run.len() - 1];
+            let bytes = last.buffer.as_ptr().addr() + last.extent.end - to.addr();
+            // SAFETY: the run's buffers cover the range, and the wait below ends the copy before they are given back.
+            unsafe { cu::cuMemcpyDtoHAsync_v2(to.cast(), source.of(&run[0]), bytes, self.stream) }
+        };
+        for run in requests.chunk_by_mut(are_neighbours) {
+            if start(run) != cu::CUresult::CUDA_SUCCESS {
+                for piece in run.chunks_mut(1) {
+                    check(start(piece));
+                }
+            }
         }
         // SAFETY: both handles are alive.
         unsafe {

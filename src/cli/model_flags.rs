@@ -113,7 +113,7 @@ pub struct ModelFlags {
     states_size: Option<u64>,
     #[command(flatten)]
     drafts: DraftFlags,
-    /// The most rows in one pass [default: as many as fit, up to 4096 or on a card 16384; `classify` may take more]
+    /// The most rows in one pass [default: as many as fit, up to 4096 or on a card 32768; `classify` may take more]
     #[arg(long, value_name = "N", help_heading = "Diagnosis")]
     pass_rows: Option<NonZero<usize>>,
     /// A ceiling on the cache of experts in the host's memory [default: all that is spare]

@@ -3,7 +3,7 @@
 
 use anyhow::{Result, bail};
 
-use super::load::{Load, WIDEST_ON_CARD, WIDEST_PASS};
+use super::load::{Load, WIDEST_PASS};
 use crate::checkpoint::{Config, Pieces};
 use crate::compute::{CardProfile, Precision, Widths};
 use crate::model::footprint;
@@ -12,6 +12,8 @@ use crate::store::trunk::Residency;
 
 /// The trunk leaves room for one sequence of this length, beside a pass of the usual width.
 const USUAL_POSITIONS: usize = 8192;
+/// The pass that the trunk leaves room for if all passes score texts.
+const SCORING_ROWS: usize = 16_384;
 /// States leave room for up to so many drafts, besides those that a wide pass's memory would hold.
 const RESERVED_DRAFTS: usize = 2048;
 /// An expert crosses the bus in about the time that attention takes for so many rows.
@@ -154,7 +156,7 @@ impl CardPlan {
     /// The plan for the same card if all passes score texts. They hold no states, and a gigabyte carries
     /// 1,900 more rows through a sweep, while a gigabyte of trunk saves only its copy.
     pub fn for_scoring(&self, spine: Precision) -> Result<Self> {
-        self.divided_again(spine, self.drafter_bytes, WIDEST_ON_CARD)
+        self.divided_again(spine, self.drafter_bytes, SCORING_ROWS)
     }
 
     fn divided_again(
@@ -290,7 +292,7 @@ mod tests {
     fn scoring_trades_trunk_for_rows_and_a_wide_pass_its_cache_for_a_queue() {
         let usual = plan(24).unwrap();
         let scoring = usual.for_scoring(Precision::Int8).unwrap();
-        let fits = |plan: &CardPlan| plan.spare_bytes(load(300), WIDEST_ON_CARD).is_some();
+        let fits = |plan: &CardPlan| plan.spare_bytes(load(300), SCORING_ROWS).is_some();
         assert!(fits(&scoring) && !fits(&usual) && scoring.limit_bytes == usual.limit_bytes);
         let large = plan(80).unwrap();
         assert_eq!(large.for_scoring(Precision::Int8).unwrap().trunk_bytes, large.trunk_bytes);

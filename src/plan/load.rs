@@ -3,7 +3,7 @@
 /// Past this, arithmetic sets the pace and a wider pass only takes the cache's memory.
 pub const WIDEST_PASS: usize = 4096;
 /// The widest pass with a card.
-pub const WIDEST_ON_CARD: usize = 16_384;
+pub const WIDEST_ON_CARD: usize = 32_768;
 /// The most tokens by which a pass guesses ahead.
 pub const DEEPEST: usize = 64;
 

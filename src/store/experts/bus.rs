@@ -86,7 +86,7 @@ impl Bus {
 
     /// How many of the experts that are at hand the CPU should take.
     pub fn cpu_share(&self, at_hand: usize) -> usize {
-        if at_hand == 0 {
+        if at_hand == 0 || !self.has_cpu_beside_it() {
             return 0;
         }
         let pending = self.in_flight.iter().rev().take_while(|sent| !sent.transfer.has_arrived());

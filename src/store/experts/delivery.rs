@@ -1,6 +1,6 @@
 //! One layer's experts for one pass, handed over as they become ready.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -15,6 +15,9 @@ use crate::model::{Demand, ExpertDelivery};
 const BATCH: usize = 4;
 /// The most guesses that go to a card in a decode step, since a real need may have to wait for them.
 const SENT_AHEAD: usize = 3;
+/// A card reads memory far more slowly while it is in the caches of the cores that have checked it. So in a wide
+/// pass an expert waits for up to so many later ones to push it out.
+const COOLING: usize = 16;
 
 /// Dropping a delivery cancels whatever it still waits for, so the store is sound after an error too.
 pub struct Delivery<'a> {
@@ -27,6 +30,8 @@ pub struct Delivery<'a> {
     /// Cached experts that are wanted and have yet to be lent or sent.
     cached: Vec<usize>,
     cached_on_card: Vec<usize>,
+    /// The same for experts that have just been read, the oldest first.
+    fresh: VecDeque<usize>,
     /// Likely experts of the next layer, which go to the card once this one is done.
     to_send_ahead: Vec<usize>,
     /// Whether the guesses that have been read by then follow them.
@@ -77,6 +82,7 @@ impl<'a> Delivery<'a> {
             kept_on_card,
             cached,
             cached_on_card,
+            fresh: VecDeque::new(),
             to_send_ahead: Vec::new(),
             sends_reads_ahead: false,
             awaited: 0,
@@ -138,31 +144,47 @@ impl<'a> Delivery<'a> {
         Ok(Some(number))
     }
 
-    /// Sends what is at hand, as far as there is room, except for the CPU's share. Returns that share, which is
-    /// left at the start of `cached`.
+    /// Sends what is at hand, as far as there is room, except for the CPU's share. Returns the size of that share.
     fn fill(&mut self, bus: &mut Bus) -> Result<usize> {
-        if !bus.has_cpu_beside_it() {
-            while !bus.is_full()
-                && let Some(expert) = self.next_on_host(false)?
-            {
-                self.send(bus, self.layer, expert);
-            }
-            return Ok(0);
-        }
         while let Some(expert) = self.next_read(false)? {
-            self.cached.push(expert);
+            self.fresh.push_back(expert);
         }
-        // Those that are to stay on the card must cross.
-        self.cached.sort_by_key(|&expert| self.kept_on_card[expert]);
-        let free = self.cached.partition_point(|&expert| !self.kept_on_card[expert]);
-        let share = bus.cpu_share(self.cached.len()).min(free);
+        // An expert that is to stay on the card must cross.
+        let at_hand = self.fresh.iter().chain(&self.cached);
+        let free = at_hand.filter(|&&expert| !self.kept_on_card[expert]).count();
+        let share = bus.cpu_share(self.fresh.len() + self.cached.len()).min(free);
         while !bus.is_full()
-            && self.cached.len() > share
-            && let Some(expert) = self.cached.pop()
+            && self.fresh.len() + self.cached.len() > share
+            && let Some(expert) = self.next_for_bus(bus.has_cpu_beside_it())
         {
             self.send(bus, self.layer, expert);
         }
         Ok(share)
+    }
+
+    fn next_for_bus(&mut self, has_cpu_beside_it: bool) -> Option<usize> {
+        if has_cpu_beside_it {
+            return self.take_at_hand(true).or_else(|| {
+                // Fresh experts are left to the CPU, which may still have them in its caches.
+                self.cached.pop().or_else(|| self.fresh.pop_front())
+            });
+        }
+        let spare_buffers = self.store.room.ring - Experts::least_ring(&self.store.drives.config);
+        let is_cool = self.fresh.len() > COOLING.min(spare_buffers / 4);
+        if is_cool || (self.awaited == 0 && self.cached.is_empty()) {
+            self.fresh.pop_front()
+        } else {
+            self.cached.pop()
+        }
+    }
+
+    /// Takes an expert that is to stay on the card, or one that is not. Fresh ones go first.
+    fn take_at_hand(&mut self, stays_on_card: bool) -> Option<usize> {
+        let is_wanted = |&expert: &usize| self.kept_on_card[expert] == stays_on_card;
+        match self.fresh.iter().position(is_wanted) {
+            Some(at) => self.fresh.remove(at),
+            None => self.cached.iter().position(is_wanted).map(|at| self.cached.remove(at)),
+        }
     }
 
     /// Keeps the bus busy and lends what has crossed it, and what the CPU would finish sooner.
@@ -176,16 +198,17 @@ impl<'a> Delivery<'a> {
                 self.receive(bus);
             }
             let share = self.fill(bus)?;
-            if share > 0 {
-                self.lent.extend(self.cached.drain(..share));
-                bus.leave_to_cpu(share);
+            let for_cpu = Vec::from_iter((0..share).filter_map(|_| self.take_at_hand(false)));
+            if !for_cpu.is_empty() {
+                bus.leave_to_cpu(for_cpu.len());
+                self.lent.extend(for_cpu);
             }
             if !self.lent.is_empty() {
                 return Ok(());
             }
             if bus.is_idle() {
-                let Some(expert) = self.next_on_host(true)? else { return Ok(()) };
-                self.cached.push(expert);
+                let Some(expert) = self.next_read(true)? else { return Ok(()) };
+                self.fresh.push_back(expert);
             } else {
                 self.receive(bus);
             }
