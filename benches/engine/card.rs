@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use millrace::internals::checkpoint::{Config, Pieces};
-use millrace::internals::compute::{DeviceChoice, Precision, Random};
+use millrace::internals::compute::{Device, DeviceChoice, Precision, Random};
 use millrace::internals::engine::{
     Engine, Event, Generation, Opened, Options, Planned, Run, Totals,
 };
@@ -209,6 +209,8 @@ impl Rig {
 /// The best rate of reading whole layers and doing nothing with them; and that of the bus
 /// meanwhile, since the two share the host's memory.
 pub fn limits(planned: &Planned) -> Result<[f64; 2]> {
+    const RING: usize = 128;
+    let processor = planned.processor();
     let drives = Arc::new(planned.drives().clone());
     let mut experts = Experts::with_readers(
         Arc::clone(&drives),
@@ -217,25 +219,32 @@ pub fn limits(planned: &Planned) -> Result<[f64; 2]> {
     let mut demand = Demand::new(drives.config.num_experts);
     let count = drives.config.num_experts;
     demand.add_row(0..count, true);
-    experts.resize(Room { slots: 0, ring: 64 });
-    // The copy engine is quick only with pinned memory. Nothing is sent here.
-    experts.reserve(64, planned.processor().card(), &|_| {})?;
-    let mut read = |layer| {
+    experts.resize(Room { slots: 0, ring: RING });
+    // The copy engine is quick only with pinned memory.
+    experts.reserve(RING, processor.card(), &|_| {})?;
+    let read = |experts: &mut Experts, layer| {
         let started = Instant::now();
         let mut delivery = experts.deliver(layer, &demand)?;
         while delivery.next_batch()?.is_some() {}
         anyhow::Ok((count * drives.pieces.expert_bytes()) as f64 / started.elapsed().as_secs_f64())
     };
-    let rate = (1..4).try_fold(0.0, |best: f64, layer| read(layer).map(|rate| best.max(rate)))?;
-    let Some(card) = planned.processor().card() else { return Ok([rate, f64::INFINITY]) };
+    let best_rate = |experts: &mut Experts| {
+        (1..4).try_fold(0.0, |best: f64, layer| read(experts, layer).map(|rate| best.max(rate)))
+    };
+    let rate = best_rate(&mut experts)?;
+    let Some(card) = processor.shared_card() else { return Ok([rate, f64::INFINITY]) };
     println!("{}: the bus alone moves {:.1} GB/s", card.name(), card.rates()?.bus / 1e9);
-    std::thread::scope(|scope| {
+    let bus_rate = std::thread::scope(|scope| {
         let bus = scope.spawn(|| card.rates());
         while !bus.is_finished() {
-            read(4)?;
+            read(&mut experts, 4)?;
         }
-        Ok([rate, bus.join().unwrap()?.bus])
-    })
+        anyhow::Ok(bus.join().unwrap()?.bus)
+    })?;
+    experts.send_to(card);
+    let fed = processor.compute(processor.tile_rows(), || best_rate(&mut experts))?;
+    println!("Read, checked and sent to the card, with no arithmetic: {:.1} GB/s", fed / 1e9);
+    Ok([rate, bus_rate])
 }
 
 /// `rig` is large, small or cpu. Each case is a prompt's length, alone or with `+decode` or `+stop`.
