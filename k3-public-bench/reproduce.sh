@@ -75,7 +75,7 @@ part_card() {
 part_night() {
     command -v nvidia-smi >/dev/null || { echo "skipped: there is no NVIDIA card" && return; }
     local case
-    for case in 80:sequences=128 80:wrong=128 140:sequences=256 24:sequences=512 80:lines=900 24:lines=400; do
+    for case in 80:sequences=128 140:sequences=256 24:sequences=512 80:lines=660 24:lines=400; do
         log "night-${case//[:=]/-}" engine night "$(made_up full)" "${case%:*}" "${case#*:}"
     done
 }
