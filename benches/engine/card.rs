@@ -30,7 +30,7 @@ const STEPS: [usize; 2] = [12, 20];
 
 const FIRST_LAYERS: usize = 12;
 
-fn request(seed: u64, length: usize, max_new: usize) -> Generation {
+pub fn request(seed: u64, length: usize, max_new: usize) -> Generation {
     let mut random = Random::new(seed);
     let prompt = Prompt {
         ids: (0..length).map(|_| random.below(3000) as u32).collect(),
@@ -40,7 +40,7 @@ fn request(seed: u64, length: usize, max_new: usize) -> Generation {
 }
 
 /// Returns the run, with the time and the totals at each token.
-fn generate(engine: &mut Engine, request: Generation) -> Result<(Run, Vec<(Instant, Totals)>)> {
+pub fn generate(engine: &mut Engine, request: Generation) -> Result<(Run, Vec<(Instant, Totals)>)> {
     let mut marks = Vec::new();
     let run = engine.generate(request, &AtomicBool::new(false), |event, run| {
         marks.extend(matches!(event, Event::Output(_)).then(|| (Instant::now(), run.totals)));
@@ -49,7 +49,7 @@ fn generate(engine: &mut Engine, request: Generation) -> Result<(Run, Vec<(Insta
     Ok((run, marks))
 }
 
-fn median(mut values: Vec<f64>) -> String {
+pub fn median(mut values: Vec<f64>) -> String {
     values.sort_by(f64::total_cmp);
     format!("{:.1} ({:.1} to {:.1})", values[values.len() / 2], values[0], values[values.len() - 1])
 }

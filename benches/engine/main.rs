@@ -1,11 +1,12 @@
 //! The whole engine on a checkpoint from `millrace synth`. `cargo bench --bench engine --` takes
-//! `(drafts | jobs | card) SLICE`, `wrong-drafts SLICE [batch]`,
+//! `(drafts | jobs | card | gpu) SLICE`, `wrong-drafts SLICE [batch]`,
 //! `full FULL RIG CASE...` or `night FULL CARD_GB CASE`.
 
 mod card;
 mod drafts;
 mod drives;
 mod dspark;
+mod gpu;
 mod jobs;
 mod night;
 #[expect(dead_code, reason = "only the replay reports the guesses' recall")]
@@ -31,6 +32,7 @@ fn main() -> Result<()> {
         }
         ["jobs", root] => jobs::run(locations(root)),
         ["card", root] => card::slice(&locations(root)),
+        ["gpu", root] => gpu::run(&locations(root)),
         ["full", root, rig, ref cases @ ..] => card::full(root.as_ref(), rig, cases),
         ["night", root, card_gigabytes, case] => {
             night::run(root.as_ref(), card_gigabytes.parse()?, case)
@@ -40,7 +42,7 @@ fn main() -> Result<()> {
             Ok(())
         }
         _ => bail!(
-            "give drafts, wrong-drafts, jobs, card, full or night, and the checkpoint's directory"
+            "give drafts, wrong-drafts, jobs, card, gpu, full or night, and the checkpoint's directory"
         ),
     }
 }

@@ -13,6 +13,8 @@ use crate::store::drives::Drives;
 pub const PROMPT_TOKENS: usize = 512;
 /// The share of its memory's rate at which a card decodes.
 const CARD_EFFICIENCY: f64 = 0.5;
+/// Assumed: the work that a portable GPU leaves to the CPU, as a share of the CPU's time for the trunk's products.
+const OTHER_WORK: f64 = 0.2;
 
 /// The trunk's bytes stream from the model's own drive, and the experts' come from all at
 /// `combined_rate`.
@@ -149,7 +151,11 @@ fn row_seconds(config: &Config, speeds: &Speeds) -> f64 {
         * 3
         * config.routed_expert_hidden_size
         * config.moe_intermediate_size;
-    trunk / speeds.multiply_adds_per_second + routed as f64 / speeds.expert_multiply_adds_per_second
+    let left_to_cpu =
+        speeds.unaided_multiply_adds_per_second.map_or(0.0, |rate| OTHER_WORK * trunk / rate);
+    trunk / speeds.multiply_adds_per_second
+        + routed as f64 / speeds.expert_multiply_adds_per_second
+        + left_to_cpu
 }
 
 #[cfg(test)]

@@ -4,9 +4,10 @@ use std::time::Instant;
 
 use anyhow::Result;
 
+use crate::compute::testing::MadeUpExpert;
 use crate::compute::{
-    Assignment, BLOCK, CardProfile, Cpu, Device, Expert, ExpertWork, Held, Matrix, Mxfp4Runs,
-    Precision, Processor, Rates, Situ,
+    Assignment, BLOCK, CardProfile, Cpu, Device, ExpertWork, Held, Matrix, Precision, Processor,
+    Rates, Situ,
 };
 
 const COLUMNS: usize = 7168;
@@ -29,25 +30,33 @@ pub struct Speeds {
     pub multiply_adds_per_second: f64,
     /// The same for experts, each of which meets few rows.
     pub expert_multiply_adds_per_second: f64,
+    /// The CPU's rate at the trunk, if a GPU takes its products.
+    pub unaided_multiply_adds_per_second: Option<f64>,
     pub card: Option<(&'static CardProfile, Rates)>,
 }
 
 pub fn speeds(processor: &Processor) -> Result<Speeds> {
     let cpu = processor.cpu().sibling();
     let rows = processor.tile_rows();
-    let outputs =
-        if processor.card().is_some() { ROWS / 2 } else { ROWS.min(1024 * cpu.threads()) };
+    let has_gpu = processor.card().is_some() || cpu.gpu().is_some();
+    let outputs = if has_gpu { ROWS / 2 } else { ROWS.min(1024 * cpu.threads()) };
     let trunk = (outputs * COLUMNS * rows) as f64 / product_seconds(processor, outputs, rows)?;
     let bytes_per_second =
         Precision::Int8.matrix_bytes(ROWS, COLUMNS) as f64 / product_seconds(&cpu, ROWS, 1)?;
+    let unaided = cpu.gpu().map(|_| {
+        let seconds = product_seconds(&cpu.without_gpu(), ROWS / 8, rows)?;
+        anyhow::Ok((ROWS / 8 * COLUMNS * rows) as f64 / seconds)
+    });
     Ok(Speeds {
         bytes_per_second,
-        expert_bytes_per_second: bytes_per_second.min(EXPERT_BYTES_A_WEIGHT * expert_rate(&cpu, 1)),
+        expert_bytes_per_second: bytes_per_second
+            .min(EXPERT_BYTES_A_WEIGHT * expert_rate(&cpu, 1)?),
         multiply_adds_per_second: trunk,
         expert_multiply_adds_per_second: match processor.card() {
             Some(_) => CARD_EXPERT_EFFICIENCY * trunk,
-            None => expert_rate(&cpu, EXPERT_ROWS),
+            None => expert_rate(&cpu, EXPERT_ROWS)?,
         },
+        unaided_multiply_adds_per_second: unaided.transpose()?,
         card: match processor.card() {
             Some(card) => Some((card.profile(), card.rates()?)),
             None => None,
@@ -71,22 +80,27 @@ fn product_seconds<D: Device>(d: &D, outputs: usize, rows: usize) -> Result<f64>
 }
 
 /// Multiply-adds a second, the best of three.
-fn expert_rate(cpu: &Cpu, rows: usize) -> f64 {
+fn expert_rate(cpu: &Cpu, rows: usize) -> Result<f64> {
     let [latent, inner] = EXPERT;
-    let codes = vec![0x21; latent * inner / 2];
-    let scales = vec![120; latent * inner / BLOCK];
-    let matrix = |columns| Mxfp4Runs::new(vec![&codes], &scales, columns);
+    let at_once = if cpu.gpu().is_some() { 8 } else { 4 };
+    // A card copies each expert once, so it needs different ones. The CPU's memory is timed apart.
+    let count = if cpu.gpu().is_some() { at_once } else { 1 };
+    let made_up = |_| {
+        let mut expert = MadeUpExpert::new(latent, inner)?;
+        expert.fill_evenly();
+        if let Some(gpu) = cpu.gpu() {
+            gpu.adopt(&mut [expert.pages_mut()]);
+        }
+        Ok(expert)
+    };
+    let experts = (0..count).map(made_up).collect::<Result<Vec<_>>>()?;
     let assigned = Vec::from_iter((0..rows).map(|row| Assignment { tile: 0, row, rank: 0 }));
-    let work = [(); 4].map(|()| ExpertWork {
-        expert: Held::Host(Expert {
-            gate: matrix(latent),
-            up: matrix(latent),
-            down: matrix(inner),
-        }),
+    let work = Vec::from_iter((0..at_once).map(|index| ExpertWork {
+        expert: Held::Host(experts[index % count].view()),
         rows: &assigned,
         precision: Precision::Int8,
         situ: Situ { gate_beta: 4.0, up_beta: 25.0 },
-    });
+    }));
     let rate = || {
         let z = cpu.upload(&vec![1.0; rows * latent], latent);
         let mut outputs = cpu.zeros(rows, latent);
@@ -94,5 +108,7 @@ fn expert_rate(cpu: &Cpu, rows: usize) -> f64 {
         cpu.apply_experts(&work, &[&z], &mut [&mut outputs]);
         (work.len() * 3 * latent * inner * rows) as f64 / started.elapsed().as_secs_f64()
     };
-    (0..3).map(|_| cpu.compute(rows, rate)).fold(0.0, f64::max)
+    // An expert meets several rows only in a wide pass.
+    let pass_rows = if rows > 1 { Cpu::TILE_ROWS } else { 1 };
+    Ok((0..3).map(|_| cpu.compute(pass_rows, rate)).fold(0.0, f64::max))
 }

@@ -48,7 +48,7 @@ pub struct Flags {
     #[arg(long, value_name = "SECONDS", default_value = "3600", value_parser = parse_seconds)]
     timeout: Duration,
     /// A name, then variables and flags, such as 'small=K3_DSPARK=off --memory 70GB'; repeatable [default:
-    /// drafts on, and off]
+    /// drafts on, off, and with --device gpu also off on the CPU]
     #[arg(long = "arm", value_name = "NAME=ENV")]
     arms: Vec<String>,
     /// Arms without their names
@@ -137,7 +137,7 @@ fn arm(name: &str, words: &str) -> Result<Arm> {
 }
 
 impl Flags {
-    fn arms(&self, drives: usize) -> Result<Vec<Arm>> {
+    fn arms(&self, drives: usize, has_gpu: bool) -> Result<Vec<Arm>> {
         ensure!(
             self.names.is_empty() || self.names.len() == self.configs.len(),
             "there are {} --names for {} --configs.\nGive one for each.",
@@ -162,7 +162,8 @@ impl Flags {
             bail!("two arms are called {}.\nGive each its own name.", twice.name);
         }
         if arms.is_empty() {
-            [arm("ON", ""), arm("OFF", "--draft off")].into_iter().collect()
+            let on_cpu = has_gpu.then(|| arm("CPU", "--draft off --device cpu"));
+            [arm("ON", ""), arm("OFF", "--draft off")].into_iter().chain(on_cpu).collect()
         } else {
             Ok(arms)
         }
@@ -202,6 +203,7 @@ fn typed_model_flags(matches: &ArgMatches) -> Vec<OsString> {
 fn setting(opened: &Opened) -> Value {
     let cpu = opened.processor.cpu();
     let card = opened.processor.card().map(|card| card.name());
+    let card = card.or(cpu.gpu().map(|gpu| &*gpu.identity.name));
     let memory = system::memory().map(|memory| memory.usable_bytes);
     let model = match (opened.is_made_up, opened.is_demo) {
         (true, _) => "made-up weights, not K3",
@@ -244,7 +246,7 @@ pub fn run(flags: &Flags, matches: &ArgMatches) -> Result<ExitCode> {
         Some(own) => vec![own],
         None => names.iter().map(|name| Workload::named(name, &codec)).collect::<Result<_>>()?,
     };
-    let arms = flags.arms(opened.drives().list.len())?;
+    let arms = flags.arms(opened.drives().list.len(), opened.processor.cpu().gpu().is_some())?;
     ensure!(
         flags.reps.get().saturating_mul(workloads.len() * arms.len()) <= MOST_RUNS,
         "that would be over {MOST_RUNS} runs.\nLower --reps."

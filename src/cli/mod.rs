@@ -9,6 +9,7 @@ mod doctor;
 mod draft_flags;
 mod events;
 mod fetch;
+mod gpu_trial;
 mod interrupt;
 mod job;
 mod job_forecast;
@@ -93,6 +94,8 @@ enum Command {
     Synth(synth::Flags),
     /// Print the script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },
+    #[command(name = crate::compute::wgpu::TRIAL_COMMAND, hide = true)]
+    GpuTrial(gpu_trial::Flags),
 }
 
 /// The whole program: reads the process's arguments and returns its exit status.
@@ -130,6 +133,7 @@ fn execute() -> anyhow::Result<ExitCode> {
         Command::Classify(flags) => classify::run(&flags),
         Command::States(flags) => states::run(&flags),
         Command::Place(flags) => place::run(&flags),
+        Command::GpuTrial(flags) => gpu_trial::run(&flags),
         Command::Synth(flags) => synth::run(&flags),
         Command::Benchmark(flags) => {
             benchmark::run(&flags, matches.subcommand().map_or(&matches, |(_, own)| own))

@@ -17,6 +17,7 @@ use super::size::{parse_directory_rate, parse_size};
 use super::terminal::{Progress, say};
 use crate::api::remote::{Model, Setting};
 use crate::checkpoint::{ExpertDirectory, demo, locate};
+use crate::compute::wgpu::Trials;
 use crate::compute::{KernelChoice, Kernels, Precision};
 use crate::engine::{DeviceChoice, Engine, Keeping, Opened, Options, Planned};
 use crate::os::Awake;
@@ -98,7 +99,7 @@ pub struct ModelFlags {
     /// Threads that compute [default: every core that the process may use]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_THREADS))]
     threads: Option<usize>,
-    /// Where to compute: auto (an NVIDIA card if one works), cpu, cuda or cuda:N
+    /// Where to compute: auto, cpu, cuda[:N] for an NVIDIA card, or gpu[:N] for any other GPU
     #[arg(long, env = "K3_DEV", default_value = "auto")]
     device: String,
     /// A ceiling on the card's memory, such as 20GB [default: what is free]
@@ -169,7 +170,7 @@ impl ModelFlags {
 
     fn options(&self, usual_keeping: Keeping) -> Result<Options> {
         self.deltafin.note()?;
-        let usual = Options::default();
+        let usual = usual_options();
         Ok(Options {
             spine: self.spine,
             kernels: Kernels::choose(self.kernels)?,
@@ -244,9 +245,17 @@ impl ModelFlags {
         if opened.processor.card().is_some() {
             settings.insert(setting("--device", DeviceChoice::Card(None)));
         }
+        if opened.processor.cpu().gpu().is_some() {
+            settings.insert(setting("--device", DeviceChoice::Gpu(None)));
+        }
         settings.extend(opened.drives().list.iter().map(|drive| drive_setting(drive.path())));
         Ok(settings)
     }
+}
+
+/// The options of a command that is given no flags.
+pub fn usual_options() -> Options {
+    Options { gpu_trials: Trials::InChild, ..Options::default() }
 }
 
 /// Only one version of the program compares settings, so a value's `Debug` form will do.
@@ -304,11 +313,19 @@ fn announce(planned: &Planned) {
             size(plan.trunk_bytes),
             plan.cache_slots
         ),
-        None => format!(
-            "[device] cpu, {} threads of {}",
-            processor.cpu().threads(),
-            processor.cpu().kernels().name()
-        ),
+        None => {
+            let cpu = processor.cpu();
+            let threads = format!("{} threads of {}", cpu.threads(), cpu.kernels().name());
+            match cpu.gpu() {
+                Some(gpu) => format!(
+                    "[device] {}, {}, with {} in wide passes, beside {threads}",
+                    processor.name(),
+                    gpu.identity.name,
+                    gpu.kernel().name()
+                ),
+                None => format!("[device] cpu, {threads}"),
+            }
+        }
     });
     for found in planned.drafters() {
         say(&format!("[draft] {}: {}", found.directory.display(), size(found.footprint.fixed)));

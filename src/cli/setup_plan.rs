@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
+use super::model_flags::usual_options;
 use super::terminal::show;
 use crate::bench::forecast::{Forecast, PROMPT_TOKENS};
 use crate::checkpoint::deltafin::{EXPERTS, expert_file_name};
 use crate::checkpoint::{Config, ExpertDirectory, Pieces, tensors};
 use crate::compute::Precision;
-use crate::engine::Options;
 use crate::os::Paces;
 use crate::os::system::{free_disk_bytes, show_bytes, takes_file_of};
 use crate::setup::download::{Content, ShardMap, tensor_path};
@@ -224,7 +224,7 @@ pub fn show_forecast(config: &Config, drives: &[(f64, f64)], streams: bool) {
         return show("No forecast: a drive could not be written to, and so not measured.");
     };
     let combined = drives.iter().map(|(rate, share)| rate / share).fold(f64::INFINITY, f64::min);
-    match Forecast::new(config, &Options::default(), drives.len(), own_rate, combined) {
+    match Forecast::new(config, &usual_options(), drives.len(), own_rate, combined) {
         Ok(forecast) => show(&format!(
             "Modelled for this machine{}, with drives of {}/s: {:.2} tokens a second, and {:.0} s to the first token after {PROMPT_TOKENS}.",
             if streams { " once its experts are on disk" } else { "" },

@@ -5,10 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 
+use super::wgpu::{self, Gpu, Trials};
 use super::{Accelerator, Cpu, Processor, cuda};
-
-/// What `doctor` says when no back end finds a card.
-pub const NO_CARD: &str = "no NVIDIA card";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DeviceChoice {
@@ -16,21 +14,31 @@ pub enum DeviceChoice {
     Cpu,
     /// The NVIDIA card of this number, or else the largest.
     Card(Option<usize>),
+    /// The GPU of this number on Metal or Vulkan, or else the first that gives the CPU's bits.
+    Gpu(Option<usize>),
 }
 
 impl FromStr for DeviceChoice {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let ordinal = text.strip_prefix("cuda:").and_then(|number| number.parse().ok());
-        match text {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            _ if text == "cuda" || ordinal.is_some() => Ok(Self::Card(ordinal)),
-            _ => Err(anyhow!(
-                "--device (or K3_DEV) is {text}, but millrace computes on the CPU and on NVIDIA cards only.\n\
-                 Use --device cpu, auto, cuda or cuda:N."
-            )),
+        let unknown = || {
+            anyhow!(
+                "--device (or K3_DEV) is {text}, which millrace does not know.\n\
+                 Use --device cpu, auto, cuda, cuda:N, gpu or gpu:N."
+            )
+        };
+        let (kind, ordinal) = match text.split_once(':') {
+            Some((kind, number)) => (kind, Some(number.parse().map_err(|_| unknown())?)),
+            None => (text, None),
+        };
+        match (kind, ordinal) {
+            ("auto", None) => Ok(Self::Auto),
+            ("cpu", None) => Ok(Self::Cpu),
+            ("cuda", _) => Ok(Self::Card(ordinal)),
+            // The last two are deltafin's names.
+            ("gpu" | "mps" | "metal", _) => Ok(Self::Gpu(ordinal)),
+            _ => Err(unknown()),
         }
     }
 }
@@ -43,6 +51,7 @@ impl DeviceChoice {
     pub fn open<T>(
         self,
         cpu: Arc<Cpu>,
+        trials: Trials,
         prepare: impl Fn(&dyn Accelerator) -> Result<T>,
     ) -> Result<(Processor, Option<T>)> {
         let prepared = |processor: Processor| -> Result<_> {
@@ -51,7 +60,14 @@ impl DeviceChoice {
         };
         match self {
             Self::Cpu => Ok((Processor::Cpu(cpu), None)),
-            Self::Auto => Processor::best(&cpu).and_then(prepared).or_else(|error| {
+            Self::Gpu(ordinal) => match wgpu::named(ordinal, trials, &cpu) {
+                Ok(gpu) => Ok((Processor::with_gpu(&cpu, gpu), None)),
+                Err(error) => Err(anyhow!(
+                    "--device gpu cannot be used: {error:#}.\n\
+                     Use --device cpu, or update the driver and run `millrace doctor`."
+                )),
+            },
+            Self::Auto => Processor::best(&cpu, trials).and_then(prepared).or_else(|error| {
                 let cause = format!("{error:#}").replace('\n', " ");
                 tracing::warn!("computing on the CPU, since the card cannot be used: {cause}");
                 Ok((Processor::Cpu(cpu), None))
@@ -70,9 +86,18 @@ impl DeviceChoice {
 }
 
 impl Processor {
-    /// The largest card, or the CPU if there is no card at all. A card that fails its trial is an error.
-    pub fn best(cpu: &Arc<Cpu>) -> Result<Self> {
-        Ok(open_cuda(None, cpu)?.unwrap_or_else(|| Self::Cpu(Arc::clone(cpu))))
+    /// The largest NVIDIA card, or else any GPU that has proved faster than the CPU, or else the CPU. An NVIDIA card
+    /// that fails its trial is an error.
+    pub fn best(cpu: &Arc<Cpu>, trials: Trials) -> Result<Self> {
+        if let Some(card) = open_cuda(None, cpu)? {
+            return Ok(card);
+        }
+        let gpu = wgpu::automatic(trials, cpu)?;
+        Ok(gpu.map_or_else(|| Self::Cpu(Arc::clone(cpu)), |gpu| Self::with_gpu(cpu, gpu)))
+    }
+
+    fn with_gpu(cpu: &Cpu, gpu: Gpu) -> Self {
+        Self::Cpu(Arc::new(cpu.with_gpu(Arc::new(gpu))))
     }
 }
 

@@ -28,6 +28,10 @@ pub trait Device: Sync {
     fn tile_rows(&self) -> usize;
     /// Runs a stretch of operations for a pass of `rows` rows.
     fn compute<R: Send>(&self, rows: usize, work: impl FnOnce() -> R + Send) -> R;
+    /// Whether the threads idle during products, so that other work is best done [`Device::beside`] them.
+    fn waits_for_products(&self) -> bool {
+        false
+    }
     /// Runs two stretches that share no rows. A back end may overlap them; if not, `side` goes first.
     fn beside<S: Send, M>(
         &self,

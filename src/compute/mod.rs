@@ -12,11 +12,12 @@ mod processor;
 mod random;
 mod sets;
 pub mod testing;
+pub mod wgpu;
 
 pub use accelerator::{
     Accelerator, CardExpert, CardMatrix, CardProfile, KernelShape, Rates, Transfer, Weights,
 };
-pub use choice::{DeviceChoice, NO_CARD};
+pub use choice::DeviceChoice;
 pub use cpu::Cpu;
 pub use device::*;
 pub use formats::{BLOCK, Mxfp4Runs, PANEL, bf16_to_f32};

@@ -144,7 +144,8 @@ impl Processor {
 
     /// The back end as `--device` spells it.
     pub fn name(&self) -> String {
-        self.card().map_or("cpu".into(), Accelerator::flag_value)
+        let gpu = self.cpu().gpu().map(|gpu| gpu.flag_value());
+        self.card().map(Accelerator::flag_value).or(gpu).unwrap_or_else(|| "cpu".into())
     }
 
     /// Sizes the CPU's buffers for its part in a pass of `rows`.
@@ -156,7 +157,7 @@ impl Processor {
     /// A matrix that stays in the host's memory, even if there is a card.
     pub fn host_matrix(&self, packed: Matrix) -> Weights {
         match self {
-            Self::Cpu(_) => Weights::Host(packed),
+            Self::Cpu(cpu) => Weights::Host(cpu.matrix(packed)),
             Self::Card(card) => card.host_matrix(packed),
         }
     }
@@ -213,6 +214,10 @@ impl Device for Processor {
         }
     }
 
+    fn waits_for_products(&self) -> bool {
+        matches!(self, Self::Cpu(cpu) if cpu.waits_for_products())
+    }
+
     fn beside<S: Send, M>(
         &self,
         side: impl FnOnce() -> S + Send,
@@ -226,7 +231,7 @@ impl Device for Processor {
 
     fn matrix(&self, packed: Matrix) -> Weights {
         match self {
-            Self::Cpu(_) => Weights::Host(packed),
+            Self::Cpu(cpu) => Weights::Host(cpu.matrix(packed)),
             Self::Card(card) => card.matrix(packed),
         }
     }
@@ -270,12 +275,13 @@ impl Device for Processor {
     }
 
     fn linear(&self, weights: &Weights, x: &Rows) -> Rows {
-        self.linear_by_head(weights, x, 1)
+        let [out] = self.linear_each([weights], x);
+        out
     }
 
     fn linear_each<const N: usize>(&self, weights: [&Weights; N], x: &Rows) -> [Rows; N] {
         match self {
-            Self::Cpu(_) => weights.map(|weights| self.linear(weights, x)),
+            Self::Cpu(cpu) => cpu.linear_each(weights.map(on_host), on_cpu::of(x)).map(Either::Cpu),
             Self::Card(card) => card.linear_each(weights, on_card::of(x)).map(Either::Card),
         }
     }

@@ -1,16 +1,19 @@
-//! Seeded operands and reference data, for tests and benchmarks.
+//! Seeded operands and reference data, for trials, tests and benchmarks.
 
+use std::ops::RangeInclusive;
 #[cfg(test)]
 use std::path::{Path, PathBuf};
 
+use anyhow::Result;
 use half::bf16;
 #[cfg(test)]
 use proptest::test_runner::{Config as ProptestConfig, RngSeed};
 
 pub use super::random::Random;
+use super::{BLOCK, Expert, Kernels, Matrix, Mxfp4Runs, PANEL, Precision};
 #[cfg(test)]
 use super::{Cpu, Processor};
-use super::{Kernels, Matrix, Precision};
+use crate::os::Pages;
 
 impl Random {
     /// Random floats, rounded to what BF16 holds.
@@ -25,6 +28,55 @@ pub fn packed(kernels: Kernels, precision: Precision, weights: &[f32], columns: 
     let mut matrix = Matrix::zeros(precision, weights.len() / columns, columns).unwrap();
     assert!(matrix.fill(kernels, &released));
     matrix
+}
+
+/// An expert in pages of its own: the codes of gate, up and down, and then their scales.
+pub struct MadeUpExpert {
+    pages: Pages,
+    latent: usize,
+    inner: usize,
+}
+
+impl MadeUpExpert {
+    pub fn new(latent: usize, inner: usize) -> Result<Self> {
+        let blocks = 3 * latent * inner / BLOCK;
+        Ok(Self { pages: Pages::for_weights(blocks * (BLOCK / 2 + 1))?, latent, inner })
+    }
+
+    fn code_bytes(&self) -> usize {
+        3 * self.latent * self.inner / 2
+    }
+
+    pub fn fill(&mut self, random: &mut Random, scale_bytes: RangeInclusive<u8>) {
+        let code_bytes = self.code_bytes();
+        let (codes, scales) = self.pages.split_at_mut(code_bytes);
+        codes.copy_from_slice(&random.bytes(codes.len(), 0..=255));
+        scales.copy_from_slice(&random.bytes(scales.len(), scale_bytes));
+    }
+
+    /// Small integers and an ordinary scale throughout, which is quick and does for timing.
+    pub fn fill_evenly(&mut self) {
+        let code_bytes = self.code_bytes();
+        self.pages[..code_bytes].fill(0x21);
+        self.pages[code_bytes..].fill(120);
+    }
+
+    pub fn pages_mut(&mut self) -> &mut Pages {
+        &mut self.pages
+    }
+
+    /// Each matrix has up to three runs, the last of which may be short.
+    pub fn view(&self) -> Expert<'_> {
+        let (codes, scales) = self.pages.split_at(self.code_bytes());
+        let mut parts = codes.chunks(codes.len() / 3).zip(scales.chunks(scales.len() / 3));
+        let mut matrix = |columns: usize| {
+            let (codes, scales) = parts.next().expect("there are three");
+            let panel = PANEL * columns / 2;
+            let run = (codes.len() / panel).div_ceil(3) * panel;
+            Mxfp4Runs::new(codes.chunks(run).collect(), scales, columns)
+        };
+        Expert { gate: matrix(self.latent), up: matrix(self.latent), down: matrix(self.inner) }
+    }
 }
 
 #[cfg(test)]

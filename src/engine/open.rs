@@ -14,6 +14,7 @@ use super::states::StateTable;
 use super::tasks::Tasks;
 use super::{Engine, Generation, Mode, Totals};
 use crate::checkpoint::{Config, demo, synth};
+use crate::compute::wgpu::Trials;
 use crate::compute::{Cpu, Kernels, Precision, Processor};
 use crate::engine::draft::{DraftSettings, Found, Speculator};
 use crate::os::reader::{Reader, ReaderKind};
@@ -46,6 +47,7 @@ pub struct Options {
     pub reader: ReaderKind,
     pub memory_bytes: Option<u64>,
     pub device: DeviceChoice,
+    pub gpu_trials: Trials,
     pub card_bytes: Option<u64>,
     pub cache_bytes: Option<u64>,
     pub pass_rows: Option<usize>,
@@ -67,6 +69,7 @@ impl Default for Options {
             memory_bytes: None,
             // Tests name the card if they want it.
             device: if cfg!(test) { DeviceChoice::Cpu } else { DeviceChoice::Auto },
+            gpu_trials: Trials::Here,
             card_bytes: None,
             cache_bytes: None,
             pass_rows: None,
@@ -90,13 +93,17 @@ impl Options {
     pub fn forecast(&self, config: &Config, drives: usize) -> Result<(PlanSummary, Processor)> {
         let (processor, card) =
             device::choose(self, config, Arc::new(Cpu::new(self.kernels, self.threads)?))?;
-        Ok((self.plan(config, drives, card, Load::LEAST)?.summary(Load::LEAST), processor))
+        Ok((
+            self.plan(config, drives, &processor, card, Load::LEAST)?.summary(Load::LEAST),
+            processor,
+        ))
     }
 
     pub(super) fn plan(
         &self,
         config: &Config,
         drives: usize,
+        processor: &Processor,
         card: Option<CardPlan>,
         load: Load,
     ) -> Result<MemoryPlan> {
@@ -107,6 +114,7 @@ impl Options {
             threads: self.threads,
             drives,
             card,
+            has_gpu: processor.cpu().gpu().is_some(),
         };
         let mut plan = MemoryPlan::new(config, self.spine, machine, load)?;
         plan.most_cache_bytes = self.cache_bytes.map_or(usize::MAX, |bytes| bytes as usize);
@@ -267,7 +275,13 @@ impl Opened {
         let Purpose { load, other_bytes, may_be_raw, .. } = purpose;
         let drives = self.install.drives.list.len();
         let card = self.card.clone();
-        let mut plan = self.options.plan(self.config(), drives, card, load.with(other_bytes))?;
+        let mut plan = self.options.plan(
+            self.config(),
+            drives,
+            &self.processor,
+            card,
+            load.with(other_bytes),
+        )?;
         plan.set_aside(other_bytes);
         let drafters = self.drafters(&mut plan, load, may_be_raw)?;
         Ok(Planned { opened: self, plan, drafters, purpose, make_reader: None })
@@ -357,6 +371,9 @@ impl Planned {
         };
         if let Some(card) = processor.shared_card() {
             experts.send_to(card);
+        }
+        if processor.cpu().gpu().is_some() {
+            experts.share_with_gpu(Arc::clone(processor.cpu()));
         }
         if let Some((source, connect)) = install.streams_from.clone().zip(options.connect) {
             experts.origin = Some(connect(install.checkpoint.directory(), source)?);

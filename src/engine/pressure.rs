@@ -61,7 +61,8 @@ mod tests {
         let options = Options { memory_bytes: Some(1 << 30), threads: 1, ..Options::default() };
         let model = write(miniature(), 1);
         let config = Checkpoint::open(model.path(), &[]).unwrap().config;
-        let mut plan = options.plan(&config, 1, None, Load::LEAST).unwrap();
+        let mut plan =
+            options.plan(&config, 1, &crate::compute::testing::cpu(), None, Load::LEAST).unwrap();
         drop(model);
         system::forbid_open_files();
         let mut pressure = Pressure { checked: Instant::now() - INTERVAL };

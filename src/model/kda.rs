@@ -21,6 +21,13 @@ pub struct Kda<D: Device> {
     epsilon: f32,
 }
 
+/// What a tile's rows give without any sequence's state.
+pub struct Prepared<D: Device> {
+    x: D::Rows,
+    inputs: Option<DeltaInputs<D::Rows>>,
+    gate: D::Rows,
+}
+
 pub fn shape(config: &Config) -> DeltaShape {
     let kda = &config.linear_attn_config;
     DeltaShape { heads: kda.num_heads, head_dim: kda.head_dim, taps: kda.short_conv_kernel_size }
@@ -53,10 +60,17 @@ impl<D: Device> Kda<D> {
         })
     }
 
-    pub fn forward(&self, d: &D, w: &Spine<D>, x: &D::Rows, mut runs: Runs<D>) -> D::Rows {
+    /// With `has_pending` drafts, rows are projected later, in the order in which the states take them.
+    pub fn prepare(&self, d: &D, w: &Spine<D>, x: D::Rows, has_pending: bool) -> Prepared<D> {
+        let inputs = (!has_pending).then(|| self.project(d, w, &x));
+        Prepared { inputs, gate: d.linear(&w[self.g_proj], &x), x }
+    }
+
+    pub fn finish(&self, d: &D, w: &Spine<D>, prepared: Prepared<D>, mut runs: Runs<D>) -> D::Rows {
+        let Prepared { ref x, inputs, gate } = prepared;
         let rule = self.rule.borrowed();
         let project = |x: &D::Rows| self.project(d, w, x);
-        let mut rows = KdaRows::new(d, x, &mut runs, self.channels(), &project);
+        let mut rows = KdaRows::new(d, x, inputs, &mut runs, self.channels(), &project);
         runs.advance(d, |run, state| {
             if run.role == Role::Draft {
                 d.remember(&mut state.entries, &[x], run.rows.clone());
@@ -68,7 +82,7 @@ impl<D: Device> Kda<D> {
             });
         });
         let o = d.rms_norm(&rows.finish(), &self.o_norm, self.epsilon);
-        d.linear(&w[self.o_proj], &d.gate(o, &d.linear(&w[self.g_proj], x)))
+        d.linear(&w[self.o_proj], &d.gate(o, &gate))
     }
 
     fn channels(&self) -> usize {

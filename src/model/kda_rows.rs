@@ -13,6 +13,8 @@ use crate::compute::{DeltaInputs, Device, RowOf};
 pub struct KdaRows<'a, D: Device> {
     d: &'a D,
     x: &'a D::Rows,
+    /// The projections of `x`, if they were made ahead.
+    projected: Option<DeltaInputs<D::Rows>>,
     project: &'a dyn Fn(&D::Rows) -> DeltaInputs<D::Rows>,
     channels: usize,
     /// The inputs that each sequence has pending.
@@ -42,6 +44,7 @@ impl<'a, D: Device> KdaRows<'a, D> {
     pub fn new(
         d: &'a D,
         x: &'a D::Rows,
+        projected: Option<DeltaInputs<D::Rows>>,
         runs: &mut Runs<D>,
         channels: usize,
         project: &'a dyn Fn(&D::Rows) -> DeltaInputs<D::Rows>,
@@ -59,7 +62,18 @@ impl<'a, D: Device> KdaRows<'a, D> {
             }
             order.extend(run.rows.clone().map(Origin::Tile));
         }
-        Self { d, x, project, channels, pending, order, taken: 0, part: None, outputs: Vec::new() }
+        Self {
+            d,
+            x,
+            projected,
+            project,
+            channels,
+            pending,
+            order,
+            taken: 0,
+            part: None,
+            outputs: Vec::new(),
+        }
     }
 
     /// Shows `visit` the next `count` rows, in one stretch of a part or in several.
@@ -81,7 +95,7 @@ impl<'a, D: Device> KdaRows<'a, D> {
         }
     }
 
-    fn next_part(&self) -> Part<D> {
+    fn next_part(&mut self) -> Part<D> {
         let rows = self.taken..self.order.len().min(self.taken + self.d.tile_rows());
         let source = |origin: &Origin| match *origin {
             Origin::Tile(row) => RowOf::Tile(self.x, row),
@@ -90,7 +104,7 @@ impl<'a, D: Device> KdaRows<'a, D> {
             }
         };
         let inputs = if self.pending.is_empty() {
-            (self.project)(self.x)
+            self.projected.take().unwrap_or_else(|| (self.project)(self.x))
         } else {
             (self.project)(
                 &self.d.splice(&Vec::from_iter(self.order[rows.clone()].iter().map(source))),

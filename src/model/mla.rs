@@ -33,6 +33,17 @@ pub struct Mla<D: Device> {
     shared: usize,
 }
 
+/// What a tile's rows give without any sequence's state.
+pub struct Prepared<D: Device> {
+    /// Each row's latent, and its shared key.
+    entry: [D::Rows; 2],
+    latent_queries: D::Rows,
+    shared_queries: D::Rows,
+    /// The indexer's keys, and its queries with the weights of their heads.
+    index: Option<(D::Rows, [D::Rows; 2])>,
+    gate: D::Rows,
+}
+
 impl<D: Device> Mla<D> {
     pub fn new(weights: &Weights<D>, layer: usize) -> Result<Self> {
         let config = weights.config;
@@ -74,38 +85,50 @@ impl<D: Device> Mla<D> {
         })
     }
 
-    pub fn forward(&self, d: &D, w: &Spine<D>, x: &D::Rows, mut runs: Runs<D>) -> D::Rows {
+    pub fn prepare(&self, d: &D, w: &Spine<D>, x: &D::Rows) -> Prepared<D> {
         let entry = self.latent + self.shared;
         let query = self.key + self.shared;
-        let [z, u] = d.linear_each([&w[self.kv_a_proj_with_mqa], &w[self.q_a_proj]], x);
+        let [z, u, gate] = d.linear_each(
+            [self.kv_a_proj_with_mqa, self.q_a_proj, self.g_proj].map(|slot| &w[slot]),
+            x,
+        );
         let c =
             d.rms_norm(&d.slice(&z, entry, 0..self.latent), &self.kv_a_layernorm, LATENT_EPSILON);
         // The config calls this part "rope", but nothing is rotated.
         let r = d.slice(&z, entry, self.latent..entry);
-        let index_keys = self.indexer.as_ref().map(|indexer| indexer.keys(d, x));
+        let u = d.rms_norm(&u, &self.q_a_layernorm, LATENT_EPSILON);
+        let q = d.linear(&w[self.q_b_proj], &u);
+        let of_keys = d.slice(&q, query, 0..self.key);
+        Prepared {
+            entry: [c, r],
+            latent_queries: d.linear_by_head(&self.query_to_latent, &of_keys, self.heads),
+            shared_queries: d.slice(&q, query, self.key..query),
+            index: self
+                .indexer
+                .as_ref()
+                .map(|indexer| (indexer.keys(d, x), indexer.queries(d, x, &u))),
+            gate,
+        }
+    }
+
+    pub fn finish(&self, d: &D, w: &Spine<D>, prepared: Prepared<D>, mut runs: Runs<D>) -> D::Rows {
+        let Prepared { entry, latent_queries, shared_queries, index, gate } = &prepared;
         runs.advance(d, |run, state| {
-            d.remember(&mut state.entries, &[&c, &r], run.rows.clone());
-            if let Some(keys) = &index_keys {
+            d.remember(&mut state.entries, &entry.each_ref(), run.rows.clone());
+            if let Some((keys, _)) = index {
                 d.remember(&mut state.index_keys, &[keys], run.rows.clone());
             }
         });
-
-        let u = d.rms_norm(&u, &self.q_a_layernorm, LATENT_EPSILON);
-        let q = d.linear(&w[self.q_b_proj], &u);
-        let index = self.indexer.as_ref().map(|indexer| (indexer.top_k, indexer.queries(d, x, &u)));
+        let index = index.as_ref().zip(self.indexer.as_ref());
         let queries = Queries {
             heads: self.heads,
-            latent: &d.linear_by_head(
-                &self.query_to_latent,
-                &d.slice(&q, query, 0..self.key),
-                self.heads,
-            ),
-            shared: &d.slice(&q, query, self.key..query),
-            scale: 1.0 / (query as f32).sqrt(),
-            index: index.as_ref().map(|(top_k, [queries, head_weights])| IndexQueries {
+            latent: latent_queries,
+            shared: shared_queries,
+            scale: 1.0 / ((self.key + self.shared) as f32).sqrt(),
+            index: index.map(|((_, [queries, head_weights]), indexer)| IndexQueries {
                 queries,
                 head_weights,
-                top_k: *top_k,
+                top_k: indexer.top_k,
             }),
         };
         let pasts = runs.positions().map(|(state, position)| Past {
@@ -115,7 +138,7 @@ impl<D: Device> Mla<D> {
         });
         let latents = d.attend(&queries, &pasts.collect::<Vec<_>>());
         let o = d.linear_by_head(&self.latent_to_value, &latents, self.heads);
-        d.linear(&w[self.o_proj], &d.gate(o, &d.linear(&w[self.g_proj], x)))
+        d.linear(&w[self.o_proj], &d.gate(o, gate))
     }
 }
 

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod attention;
 mod draft_cache;
 mod expert_source;
 mod feed_forward;
@@ -23,6 +24,7 @@ use anyhow::Result;
 
 use crate::checkpoint::{Config, tensors};
 use crate::compute::{Device, Precision};
+use attention::Attention;
 pub use draft_cache::DraftCache;
 pub use expert_source::{Demand, ExpertDelivery, ExpertSource};
 use feed_forward::{Mlp, Moe};
@@ -48,11 +50,6 @@ struct Layer<D: Device> {
     attention: Attention<D>,
     feed_forward_input: Tap<D>,
     feed_forward: FeedForward<D>,
-}
-
-enum Attention<D: Device> {
-    Kda(Kda<D>),
-    Mla(Mla<D>),
 }
 
 enum FeedForward<D: Device> {

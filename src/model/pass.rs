@@ -6,7 +6,7 @@ use super::feed_forward::Tiles;
 use super::residual::Stream;
 use super::script::RowKey;
 use super::sequence::{Role, Run, Runs, Sequence};
-use super::{Attention, ExpertSource, FeedForward, Layer, Model, Spine};
+use super::{ExpertSource, FeedForward, Layer, Model, Spine};
 use crate::compute::{Device, LOGIT_ROWS, non_finite};
 
 pub enum Start<D: Device> {
@@ -201,27 +201,33 @@ impl<D: Device> Pass<D> {
 
     fn attend(&mut self, model: &Model<D>, d: &D, w: &Spine<D>) {
         let layer = &model.layers[self.layer];
-        for Tile { runs, stream } in &mut self.tiles {
+        let Self { tiles, sequences, spare_states, roles, layer: number, .. } = self;
+        let number = *number;
+        let has_pending = sequences.iter().any(|sequence| sequence.has_pending(number));
+        let prepare = |Tile { stream, .. }: &mut Tile<D>| {
             let x = layer.attention_input.read(d, stream);
-            if self.layer.is_multiple_of(model.config.attn_res_block_size) {
+            if number.is_multiple_of(model.config.attn_res_block_size) {
                 stream.close_block();
             }
-            let view = Runs {
-                runs,
-                sequences: &mut self.sequences,
-                layer: self.layer,
-                spare: &mut self.spare_states,
-            };
-            let out = match &layer.attention {
-                Attention::Kda(kda) => kda.forward(d, w, &x, view),
-                Attention::Mla(mla) => mla.forward(d, w, &x, view),
-            };
-            stream.add(d, out);
+            layer.attention.prepare(d, w, x, has_pending)
+        };
+        let mut finish = |Tile { runs, stream }: &mut Tile<D>, prepared| {
+            let view = Runs { runs, sequences, layer: number, spare: spare_states };
+            stream.add(d, layer.attention.finish(d, w, prepared, view));
             let released = runs.iter().flat_map(|run| &run.releases);
-            for &released in released.filter(|&&sequence| self.roles[sequence] == Role::Transient) {
-                let state = &mut self.sequences[released].layers[self.layer];
+            for &released in released.filter(|&&sequence| roles[sequence] == Role::Transient) {
+                let state = &mut sequences[released].layers[number];
                 state.entries = Default::default();
                 state.index_keys = Default::default();
+            }
+        };
+        let mut ahead = None;
+        let mut rest = &mut tiles[..];
+        while let Some(tile) = rest.split_off_first_mut() {
+            let prepared = ahead.take().unwrap_or_else(|| prepare(tile));
+            match rest.first_mut().filter(|_| d.waits_for_products()) {
+                Some(next) => ahead = d.beside(|| Some(prepare(next)), || finish(tile, prepared)).0,
+                None => finish(tile, prepared),
             }
         }
     }

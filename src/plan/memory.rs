@@ -34,6 +34,8 @@ pub struct Machine {
     pub threads: usize,
     pub drives: usize,
     pub card: Option<CardPlan>,
+    /// Whether a GPU works on the host's memory. The weights are then counted as they are without one.
+    pub has_gpu: bool,
 }
 
 pub struct MemoryPlan {
@@ -102,7 +104,7 @@ impl PlanSummary {
 impl MemoryPlan {
     /// Refuses at once if `load` cannot run even one row at a time with no cache.
     pub fn new(config: &Config, spine: Precision, machine: Machine, load: Load) -> Result<Self> {
-        let Machine { memory, ceiling, threads, drives, card } = machine;
+        let Machine { memory, ceiling, threads, drives, card, has_gpu } = machine;
         let Memory { resident_bytes, usable_bytes } = memory;
         // Unasked, leave the rest of the machine some headroom.
         let headroom = (usable_bytes / 16).min(4 << 30);
@@ -115,7 +117,8 @@ impl MemoryPlan {
             );
         }
         let limit = limit.min(usable_bytes);
-        let process = resident_bytes as usize + Experts::least_bytes(config, drives);
+        let gpu_bytes = if has_gpu { Cpu::bytes_for_gpu(&footprint::widths(config)) } else { 0 };
+        let process = resident_bytes as usize + Experts::least_bytes(config, drives) + gpu_bytes;
         let mut plan = Self::within(config, spine, threads, limit as usize, process, card);
         plan.headroom_bytes = headroom.min(usable_bytes - limit) as usize;
         let loading = plan.fixed_bytes - Experts::least_bytes(config, drives)

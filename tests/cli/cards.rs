@@ -14,7 +14,7 @@ fn run(fixture: &Fixture, flags: &[&str]) -> Command {
     with_card(fixture, &[&["run", "--json"], &FLAGS[..], flags].concat())
 }
 
-fn hash_and_notes(command: &mut Command) -> (Value, String) {
+pub fn hash_and_notes(command: &mut Command) -> (Value, String) {
     let output = succeed(command);
     (
         serde_json::from_slice::<Value>(&output.stdout).unwrap()["logits_sha256"].take(),

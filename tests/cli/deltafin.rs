@@ -47,7 +47,7 @@ fn what_would_lower_quality_or_not_be_done_is_refused() {
     for (name, value) in [("K3_MOE_TOP_K", "8"), ("K3_DTYPE", "fp16"), ("K3_APPROX", "1")] {
         assert_refused(fixture.run(&["--max-new", "1"]).env(name, value), name, "Unset it");
     }
-    let lines: [(&[&str], &str); 11] = [
+    let lines: [(&[&str], &str); 10] = [
         (&["setup-k3", "--check"], "millrace setup"),
         (&["setup-dspark"], "millrace setup"),
         (&["setup-qwen"], "--include-qwen"),
@@ -58,7 +58,6 @@ fn what_would_lower_quality_or_not_be_done_is_refused() {
         (&["setup", "--check"], "doctor"),
         (&["warm-expert-cache", "--convert-npz"], "setup --full"),
         (&["--router-trace", "t", "--model-root", "model"], "records which experts"),
-        (&["--device", "mps", "--model-root", "model"], "--device cpu"),
     ];
     for (words, replacement) in lines {
         assert_refused(fixture.millrace().args(words), "", replacement);

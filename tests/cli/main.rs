@@ -7,6 +7,7 @@ mod deltafin;
 mod demo;
 mod drafts;
 mod drives;
+mod gpus;
 mod jobs;
 mod place;
 mod refusals;
@@ -50,6 +51,7 @@ impl Fixture {
         command
             .env_clear()
             .env("CUDA_VISIBLE_DEVICES", "")
+            .env("VK_DRIVER_FILES", "/dev/null")
             .env("MILLRACE_HOME", self.path("home"))
             .current_dir(self.0.path());
         command

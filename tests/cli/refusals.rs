@@ -60,7 +60,7 @@ fn a_wrong_shape_or_architecture_is_refused() {
 fn a_bad_request_is_refused_before_the_trunk_is_loaded() {
     let fixture = Fixture::tiny();
     fixture.configure("/text_config/max_position_embeddings", 4);
-    let cases: [(&[&str], _, _); 11] = [
+    let cases: [(&[&str], _, _); 12] = [
         (&["--ids", "1,512"], "id 512 is out of range", "0 to 511"),
         (&["--ids", "-1"], "\"-1\" in --ids", "whole numbers"),
         (&["--ids", "99999999999"], "out of range", "whole numbers"),
@@ -71,6 +71,7 @@ fn a_bad_request_is_refused_before_the_trunk_is_loaded() {
         (&["--ids", "1,2,3,4,5"], "5 tokens, and the model's context is 4", "Shorten"),
         (&["--ids", "1", "--json", "--top", "513"], "--top is 513", "fewer"),
         (&["--ids", "1", "--device", "cuda"], "no NVIDIA card", "--device cpu"),
+        (&["--ids", "1", "--device", "gpu:x"], "does not know", "gpu:N"),
         (&["--ids", "1", "--memory", "10MB"], "too little memory", "Raise --memory"),
     ];
     for (flags, cause, remedy) in cases {

@@ -1,20 +1,20 @@
 //! `millrace doctor`
 
+mod gpus;
 mod verify;
 
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::model_flags::{LocationFlags, load};
+use super::model_flags::{LocationFlags, load, usual_options};
 use super::setup::{NetworkFlags, resolve};
 use super::terminal::show;
 use crate::bench::forecast::{Forecast, PROMPT_TOKENS};
 use crate::checkpoint::synth;
-use crate::compute::{Cpu, Kernels, NO_CARD, Processor};
+use crate::compute::Kernels;
 use crate::engine::{Generation, Opened, Options};
 use crate::os::Awake;
 use crate::os::system::{self, show_bytes};
@@ -121,28 +121,10 @@ fn machine(findings: &mut Findings) {
     if sets.len() == 1 {
         findings.advice.push("this CPU has neither AVX2 nor NEON's dot products, so it is very slow.\nIn a virtual machine, pass the host's CPU through.".into());
     }
-    match find_card(options.kernels) {
-        Ok(Some((name, spare_bytes))) => {
-            let spare = show_bytes(spare_bytes as u64);
-            let line = format!("{name}: {spare} to spare, and it gives the CPU's bits");
-            findings.add("gpu", line, json!([name]));
-        }
-        Ok(None) => findings.add("gpu", NO_CARD.into(), json!([])),
-        Err(error) => {
-            findings.add("gpu", "none that can be used".into(), json!([]));
-            findings.advice.push(format!("the card cannot be used: {error:#}.\nUpdate its driver; until then the CPU computes."));
-        }
-    }
+    gpus::examine(&options, findings);
     let usable = system::memory().map(|memory| memory.usable_bytes);
     let line = usable.map_or("unknown".into(), |bytes| format!("{} free", show_bytes(bytes)));
     findings.add("memory", line, json!({ "usable_bytes": usable }));
-}
-
-/// The name and the spare memory of the card that `--device auto` would try.
-fn find_card(kernels: Kernels) -> Result<Option<(String, usize)>> {
-    let processor = Processor::best(&Arc::new(Cpu::new(kernels, 1)?))?;
-    let Some(card) = processor.card() else { return Ok(None) };
-    Ok(Some((card.name().to_owned(), card.spare_bytes()?)))
 }
 
 fn model(flags: &Flags, findings: &mut Findings) -> Result<()> {
@@ -235,7 +217,7 @@ fn forecast(install: &mut Install, findings: &mut Findings) -> Result<()> {
     let combined = situation.combined_rate(&situation.present);
     let Forecast { tokens_per_second, first_token_s, streamed_bytes } = Forecast::new(
         config,
-        &Options::default(),
+        &usual_options(),
         situation.rates.len(),
         situation.rates[0],
         combined,
@@ -262,9 +244,9 @@ fn paris(install: &Install, locations: &Locations, findings: &mut Findings) -> R
         max_new: Some(1),
         ..Generation::default()
     };
-    let options = Options::default();
-    let opened = Opened::new(locations, Options::default())?;
-    let run = load(opened.plan_for(&request)?, options.spine)?.generate(
+    let opened = Opened::new(locations, usual_options())?;
+    let spine = opened.options.spine;
+    let run = load(opened.plan_for(&request)?, spine)?.generate(
         request,
         &AtomicBool::new(false),
         |_, _| Ok(()),

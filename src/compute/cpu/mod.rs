@@ -6,6 +6,7 @@ mod drafter;
 mod experts;
 mod history;
 mod linear;
+mod offload;
 mod rows;
 mod rowwise;
 mod scratch;
@@ -20,9 +21,10 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
+use super::wgpu::Gpu;
 use super::{
     Choice, DeltaInputs, DeltaShape, DeltaWeights, Device, ExpertWork, Kernels, Matrix, Past,
-    Queries, Router, RowOf, Situ, Widths,
+    Precision, Queries, Router, RowOf, Situ, Widths,
 };
 pub use history::History;
 pub use rows::Rows;
@@ -37,6 +39,8 @@ pub struct Cpu {
     workers: Arc<ThreadPool>,
     scratch: Pool,
     pass_rows: AtomicUsize,
+    /// Takes the 8-bit products of wide passes.
+    gpu: Option<Arc<Gpu>>,
 }
 
 impl Cpu {
@@ -49,7 +53,13 @@ impl Cpu {
             .build()
             .map(Arc::new)
             .with_context(|| format!("cannot start {threads} threads. Set a lower --threads"))?;
-        Ok(Self { kernels, workers, scratch: Pool::default(), pass_rows: AtomicUsize::new(1) })
+        Ok(Self {
+            kernels,
+            workers,
+            scratch: Pool::default(),
+            pass_rows: AtomicUsize::new(1),
+            gpu: None,
+        })
     }
 
     /// The same threads with scratch memory of their own, sized for whole tiles, so that work between
@@ -60,7 +70,21 @@ impl Cpu {
             workers: Arc::clone(&self.workers),
             scratch: Pool::default(),
             pass_rows: AtomicUsize::new(TILE_ROWS),
+            gpu: self.gpu.clone(),
         }
+    }
+
+    /// The same threads, with a GPU beside them.
+    pub fn with_gpu(&self, gpu: Arc<Gpu>) -> Self {
+        Self { gpu: Some(gpu), ..self.sibling() }
+    }
+
+    pub fn without_gpu(&self) -> Self {
+        Self { gpu: None, ..self.sibling() }
+    }
+
+    pub fn gpu(&self) -> Option<&Arc<Gpu>> {
+        self.gpu.as_ref()
     }
 
     pub fn kernels(&self) -> Kernels {
@@ -182,10 +206,29 @@ impl Device for Cpu {
 
     fn compute<R: Send>(&self, rows: usize, work: impl FnOnce() -> R + Send) -> R {
         self.prepare(rows);
-        self.install(work)
+        let result = self.install(work);
+        if let Some(gpu) = &self.gpu {
+            gpu.end_layer();
+        }
+        result
     }
 
-    fn matrix(&self, packed: Matrix) -> Matrix {
+    fn waits_for_products(&self) -> bool {
+        self.gpu_in_use().is_some()
+    }
+
+    fn beside<S: Send, M>(
+        &self,
+        side: impl FnOnce() -> S + Send,
+        main: impl FnOnce() -> M,
+    ) -> (S, M) {
+        if self.waits_for_products() { self.in_background(side, main) } else { (side(), main()) }
+    }
+
+    fn matrix(&self, mut packed: Matrix) -> Matrix {
+        if let Some(gpu) = self.gpu.as_ref().filter(|_| packed.precision() == Precision::Int8) {
+            gpu.adopt(&mut [packed.pages_mut()]);
+        }
         packed
     }
 
@@ -238,7 +281,13 @@ impl Device for Cpu {
     }
 
     fn linear(&self, weights: &Matrix, x: &Rows) -> Rows {
-        self.trunk_product(weights, x, 1)
+        let [out] = self.linear_each([weights], x);
+        out
+    }
+
+    fn linear_each<const N: usize>(&self, weights: [&Matrix; N], x: &Rows) -> [Rows; N] {
+        let on_cpu = || weights.map(|weights| self.trunk_product(weights, x, 1));
+        self.trunk_products_on_gpu(weights, x).unwrap_or_else(on_cpu)
     }
 
     fn linear_by_head(&self, weights: &Matrix, x: &Rows, heads: usize) -> Rows {

@@ -151,10 +151,10 @@ impl StagedMatrix {
             let Stretch { from, to } = stretches.iter().find(holds).expect("each part is copied");
             (to + (part.as_ptr().addr() - from.start.addr())) as u32
         };
-        let parts = Vec::from_iter(matrix.parts());
-        let (scales, codes) = parts.split_last().expect("a matrix has scales");
+        let codes = Vec::from_iter(matrix.runs());
         let panels_per_run = (codes[0].len() / (PANEL * matrix.columns() / 2)) as u32;
-        let mut staged = Self { panels_per_run, scales: offset(scales), ..Self::default() };
+        let mut staged =
+            Self { panels_per_run, scales: offset(matrix.scales()), ..Self::default() };
         for (place, run) in staged.runs[..codes.len()].iter_mut().zip(codes) {
             *place = offset(run);
         }

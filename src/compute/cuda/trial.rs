@@ -5,12 +5,11 @@ use anyhow::{Result, ensure};
 
 use super::Card;
 use crate::compute::random::Random;
+use crate::compute::testing::MadeUpExpert;
 use crate::compute::{
-    Accelerator, Assignment, BLOCK, DeltaInputs, DeltaShape, DeltaWeights, Device, Expert,
-    ExpertWork, Held, IndexQueries, Kernels, Matrix, Mxfp4Runs, PANEL, Past, Precision, Queries,
-    Router, Routing, Situ,
+    Accelerator, Assignment, DeltaInputs, DeltaShape, DeltaWeights, Device, ExpertWork, Held,
+    IndexQueries, Kernels, Matrix, Past, Precision, Queries, Router, Routing, Situ,
 };
-use crate::os::Pages;
 
 const SITU: Situ = Situ { gate_beta: 4.0, up_beta: 25.0 };
 
@@ -59,33 +58,15 @@ pub const SHORT: [Sizes; 2] = [
 pub fn compare(card: &Card, cases: &[Sizes]) -> Result<()> {
     let cpu = card.cpu.sibling();
     for &sizes in cases {
-        let mut random = Random::new(sizes.seed);
-        let latent = sizes.width;
-        let inner = sizes.head_dim;
-        let blocks = 3 * latent * inner / BLOCK;
-        let mut pages = Pages::new(17 * blocks)?;
-        pages.copy_from_slice(
-            &[random.bytes(16 * blocks, 0..=255), random.bytes(blocks, 121..=126)].concat(),
-        );
+        let mut expert = MadeUpExpert::new(sizes.width, sizes.head_dim)?;
+        expert.fill(&mut Random::new(sizes.seed), 121..=126);
         // Each way to the card gets its turn.
         if sizes.seed % 2 == 1 {
-            card.pin(&mut [&mut pages]);
+            card.pin(&mut [expert.pages_mut()]);
         }
-        let (codes, scales) = pages.split_at(16 * blocks);
-        let expert = || {
-            let mut parts = codes.chunks(codes.len() / 3).zip(scales.chunks(scales.len() / 3));
-            let mut matrix = |columns: usize| {
-                let (codes, scales) = parts.next().expect("there are three");
-                // Up to three runs, the last of which may be short.
-                let panel = PANEL * columns / 2;
-                let run = (codes.len() / panel).div_ceil(3) * panel;
-                Mxfp4Runs::new(codes.chunks(run).collect(), scales, columns)
-            };
-            Expert { gate: matrix(latent), up: matrix(latent), down: matrix(inner) }
-        };
-        let on_card = card.compute(1, || card.receive(card.send(&expert())));
+        let on_card = card.compute(1, || card.receive(card.send(&expert.view())));
         let found = cpu.install(|| Trial::run(card, sizes, &|| Held::Card(&on_card)))?;
-        let expected = Trial::run(&cpu, sizes, &|| Held::Host(expert()))?;
+        let expected = Trial::run(&cpu, sizes, &|| Held::Host(expert.view()))?;
         for ((operation, found), (_, expected)) in found.iter().zip(&expected) {
             ensure!(
                 found == expected,

@@ -28,9 +28,17 @@ impl<'a> Mxfp4Runs<'a> {
         self.columns
     }
 
+    pub fn runs(&self) -> impl Iterator<Item = &'a [u8]> {
+        self.codes.iter().copied()
+    }
+
+    pub fn scales(&self) -> &'a [u8] {
+        self.scales
+    }
+
     /// The codes and then the scales.
     pub fn parts(&self) -> impl Iterator<Item = &'a [u8]> {
-        self.codes.iter().copied().chain([self.scales])
+        self.runs().chain([self.scales])
     }
 
     pub fn panel(&self, index: usize) -> Mxfp4<'a> {

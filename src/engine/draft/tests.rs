@@ -15,7 +15,10 @@ pub fn cpu() -> Processor {
 }
 
 pub fn card() -> Processor {
-    DeviceChoice::Card(None).open(cpu().cpu().clone(), |_| Ok(())).unwrap().0
+    DeviceChoice::Card(None)
+        .open(cpu().cpu().clone(), crate::compute::wgpu::Trials::Here, |_| Ok(()))
+        .unwrap()
+        .0
 }
 
 pub fn floats(list: &Value) -> Vec<f32> {

@@ -5,6 +5,7 @@ mod drafts;
 mod drives;
 mod faults;
 mod files;
+mod gpus;
 mod jobs;
 mod same_bits;
 mod saved_states;

@@ -13,6 +13,8 @@ use crate::model::{Demand, ExpertDelivery};
 
 /// Experts handed over at a time. Few, so that buffers go back to the drives soon.
 const BATCH: usize = 4;
+/// The same for a GPU, which needs more to make up for its round trips.
+const GPU_BATCH: usize = 16;
 /// The most guesses that go to a card in a decode step, since a real need may have to wait for them.
 const SENT_AHEAD: usize = 3;
 /// A card reads memory far more slowly while it is in the caches of the cores that have checked it. So in a wide
@@ -187,6 +189,22 @@ impl<'a> Delivery<'a> {
         }
     }
 
+    fn lend_on_host(&mut self) -> Result<()> {
+        let owner = self.store.gpu_owner.clone();
+        let gpu = owner.as_ref().and_then(|cpu| cpu.gpu_in_use());
+        let most = if gpu.is_some() { GPU_BATCH } else { BATCH };
+        while self.lent.len() < most
+            && let Some(expert) = self.next_on_host(self.lent.is_empty())?
+        {
+            self.lent.push(expert);
+            let buffer = self.store.caches[self.layer].on_host[expert].as_mut();
+            if let Some((gpu, buffer)) = gpu.zip(buffer) {
+                gpu.adopt(&mut buffer.pages_mut());
+            }
+        }
+        Ok(())
+    }
+
     /// Keeps the bus busy and lends what has crossed it, and what the CPU would finish sooner.
     fn lend_by(&mut self, bus: &mut Bus) -> Result<()> {
         bus.time_cpu();
@@ -303,11 +321,7 @@ impl ExpertDelivery for Delivery<'_> {
             self.store.caches[self.layer].on_card[expert] = None;
         }
         if self.with_bus(Self::lend_by).transpose()?.is_none() {
-            while self.lent.len() < BATCH
-                && let Some(expert) = self.next_on_host(self.lent.is_empty())?
-            {
-                self.lent.push(expert);
-            }
+            self.lend_on_host()?;
         }
         let cache = &self.store.caches[self.layer];
         let view = |&expert: &usize| match (&cache.on_card[expert], &cache.on_host[expert]) {

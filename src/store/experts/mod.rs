@@ -19,7 +19,7 @@ use anyhow::Result;
 use rayon::prelude::*;
 
 use crate::checkpoint::{Config, ExpertId, Pieces};
-use crate::compute::{Accelerator, CardExpert};
+use crate::compute::{Accelerator, CardExpert, Cpu};
 use crate::model::{Demand, ExpertDelivery, ExpertSource};
 use crate::os::reader::{self, Reader, ReaderKind};
 use crate::store::drives::Drives;
@@ -115,6 +115,8 @@ impl LayerCache {
 pub struct Experts {
     /// First, so that its copies end before their buffers go.
     bus: Option<Bus>,
+    /// A CPU whose GPU is to use the buffers where they lie.
+    gpu_owner: Option<Arc<Cpu>>,
     drives: Arc<Drives>,
     fetcher: Fetcher,
     /// Fetches what no drive has.
@@ -154,6 +156,7 @@ impl Experts {
             caches: (0..config.num_hidden_layers).map(cache).collect(),
             room,
             bus: None,
+            gpu_owner: None,
             card_slots: 0,
             prefetcher: Prefetcher::new(config.num_hidden_layers),
             counts: Counts::default(),
@@ -245,6 +248,11 @@ impl Experts {
     /// From now on, experts go to `card` to be used.
     pub fn send_to(&mut self, card: Arc<dyn Accelerator>) {
         self.bus = Some(Bus::new(card));
+    }
+
+    /// From now on, the buffers that a wide pass uses are offered to the GPU of `cpu`.
+    pub fn share_with_gpu(&mut self, cpu: Arc<Cpu>) {
+        self.gpu_owner = Some(cpu);
     }
 
     /// Besides its cache of `slots`, the card takes `queued` experts that arrive before their turn.

@@ -44,6 +44,7 @@ impl Hardware {
             threads: 16,
             drives: 4,
             card: self.has_card.then(card),
+            has_gpu: false,
         };
         MemoryPlan::new(&config, Precision::Int8, machine, Load::LEAST).unwrap()
     }
