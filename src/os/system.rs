@@ -16,6 +16,11 @@ pub fn host_name() -> String {
     System::host_name().unwrap_or_default()
 }
 
+#[cfg(target_os = "macos")]
+pub fn version() -> String {
+    System::os_version().unwrap_or_default()
+}
+
 pub struct Memory {
     /// What this process holds now.
     pub resident_bytes: u64,

@@ -17,7 +17,7 @@ use super::shaders::Kernel;
 
 /// Metal's compiler is part of the system.
 pub fn driver(_: &wgpu::AdapterInfo) -> String {
-    format!("Metal of macOS {}", sysinfo::System::os_version().unwrap_or_default())
+    format!("Metal of macOS {}", crate::os::system::version())
 }
 
 pub struct Native {
