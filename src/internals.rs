@@ -7,6 +7,7 @@ pub mod checkpoint {
     pub use crate::checkpoint::deltafin::{EXPERTS, expert_file_name};
     pub use crate::checkpoint::synth::{Layout, Preset, Synth};
     pub use crate::checkpoint::tensors::{Tensor, parse_layer, trunk as trunk_tensors};
+    pub use crate::checkpoint::vision::{VisionConfig, tensors::all as vision_tensors};
     pub use crate::checkpoint::{Checkpoint, Config, Pieces, released_header};
 }
 
@@ -35,6 +36,7 @@ pub mod engine {
 pub mod model {
     pub use crate::model::footprint::{tensor_bytes, trunk_bytes};
     pub use crate::model::script::{RowKey, ScriptedRow};
+    pub use crate::model::vision::{Encoding, Tower, TowerCost};
     pub use crate::model::{Demand, ExpertDelivery, ExpertSource};
 }
 
@@ -45,6 +47,10 @@ pub mod os {
     pub mod reader {
         pub use crate::os::reader::{Reader, ReaderKind, Request, delayed, start};
     }
+}
+
+pub mod pictures {
+    pub use crate::pictures::{Pixels, Size};
 }
 
 pub mod plan {

@@ -19,6 +19,7 @@ pub mod internals;
 mod jobs;
 mod model;
 mod os;
+mod pictures;
 mod plan;
 mod server;
 mod setup;

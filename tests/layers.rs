@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use proc_macro2::{TokenStream, TokenTree};
 
 /// A folder uses the rows below its own, and a sibling in its row that does not use it in turn.
-const ROWS: [&[&str]; 13] = [
+const ROWS: [&[&str]; 14] = [
     &["cli"],
     &["server"],
     &["jobs"],
@@ -20,6 +20,7 @@ const ROWS: [&[&str]; 13] = [
     &["plan"],
     &["store"],
     &["model", "text"],
+    &["pictures"],
     &["checkpoint"],
     &["compute"],
     &["os"],

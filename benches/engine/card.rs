@@ -32,10 +32,7 @@ const FIRST_LAYERS: usize = 12;
 
 pub fn request(seed: u64, length: usize, max_new: usize) -> Generation {
     let mut random = Random::new(seed);
-    let prompt = Prompt {
-        ids: (0..length).map(|_| random.below(3000) as u32).collect(),
-        boundaries: Vec::new(),
-    };
+    let prompt = Prompt::raw((0..length).map(|_| random.below(3000) as u32).collect());
     Generation { prompt, max_new: Some(max_new), ..Generation::default() }
 }
 

@@ -20,7 +20,7 @@ pub const BATCH: [usize; 2] = [16, 32];
 pub const ARMS: [(usize, Option<usize>); 4] = [(0, Some(0)), (0, None), (100, None), (70, None)];
 
 fn request([sequences, tokens]: [usize; 2]) -> Generation {
-    let prompt = Prompt { ids: PROMPT.collect(), boundaries: Vec::new() };
+    let prompt = Prompt::raw(PROMPT.collect());
     // Sampled choices go their own ways.
     let temperature = if sequences > 1 { 1.0 } else { 0.0 };
     Generation {

@@ -93,7 +93,7 @@ fn classify(service: &Service) -> Result<()> {
 fn decode(service: &Service, requests: usize, tokens: usize) -> f64 {
     let (sender, times) = mpsc::channel();
     let request = |seed: usize| {
-        let prompt = Prompt { ids: ids(1000 * requests + seed, 4), boundaries: Vec::new() };
+        let prompt = Prompt::raw(ids(1000 * requests + seed, 4));
         let sender = sender.clone();
         let sink = move |event| {
             if matches!(event, Event::Output(_)) {

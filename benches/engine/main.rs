@@ -1,6 +1,6 @@
 //! The whole engine on a checkpoint from `millrace synth`. `cargo bench --bench engine --` takes
 //! `(drafts | jobs | card | gpu) SLICE`, `wrong-drafts SLICE [batch]`,
-//! `full FULL RIG CASE...` or `night FULL CARD_GB CASE`.
+//! `full FULL RIG CASE...` or `night FULL CARD_GB CASE`. `tower [BLOCKS]` needs no checkpoint.
 
 mod card;
 mod drafts;
@@ -12,6 +12,7 @@ mod night;
 #[expect(dead_code, reason = "only the replay reports the guesses' recall")]
 #[path = "../replay/routes.rs"]
 mod routes;
+mod tower;
 
 use anyhow::{Result, bail};
 use millrace::internals::os::tune_heap;
@@ -37,12 +38,14 @@ fn main() -> Result<()> {
         ["night", root, card_gigabytes, case] => {
             night::run(root.as_ref(), card_gigabytes.parse()?, case)
         }
+        ["tower"] => tower::run(None),
+        ["tower", blocks] => tower::run(Some(blocks.parse()?)),
         [] => {
             println!("engine: skipped, since it needs a case and a checkpoint");
             Ok(())
         }
         _ => bail!(
-            "give drafts, wrong-drafts, jobs, card, gpu, full or night, and the checkpoint's directory"
+            "give tower; or drafts, wrong-drafts, jobs, card, gpu, full or night, and the checkpoint's directory"
         ),
     }
 }

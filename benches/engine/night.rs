@@ -64,7 +64,7 @@ fn task(item: Item) -> Task {
         }
         Item::Generate { prompt, new_tokens, .. } => Task::bulk(Generation {
             sampling: Sampling { logit_bias: [(prompt[0], 100.0)].into(), ..Sampling::default() },
-            prompt: Prompt { ids: prompt, boundaries: Vec::new() },
+            prompt: Prompt::raw(prompt),
             max_new: Some(new_tokens),
             ..Generation::default()
         }),

@@ -2,11 +2,13 @@
 
 use anyhow::Result;
 
-use super::measure::{Speeds, speeds};
+use super::measure::{Speeds, exact_rate, speeds};
 use crate::checkpoint::{Config, Pieces, tensors};
 use crate::compute::Processor;
-use crate::engine::{Options, PlanSummary};
+use crate::engine::{Options, PlanSummary, Planned};
+use crate::model::vision::TowerCost;
 use crate::plan::forecast::{PassCost, PassShape};
+use crate::plan::picture_pace::PicturePace;
 use crate::plan::reading::{hit_rate, missed_bytes, reached_share, together};
 use crate::store::drives::Drives;
 
@@ -15,6 +17,34 @@ pub const PROMPT_TOKENS: usize = 512;
 const CARD_EFFICIENCY: f64 = 0.5;
 /// Assumed: the work that a portable GPU leaves to the CPU, as a share of the CPU's time for the trunk's products.
 const OTHER_WORK: f64 = 0.2;
+
+/// Measuring the machine takes a second and 240 MB, which a smaller model is better without.
+pub fn is_worth_modelling(config: &Config) -> bool {
+    config.expert_count() * Pieces::new(config).expert_bytes() >= 4 << 30
+}
+
+/// `None` if the model cannot see. It is measured before loading, while memory has room for that.
+pub fn picture_pace(planned: &Planned) -> Option<PicturePace> {
+    let vision = planned.vision().open().ok()?;
+    let config = &planned.drives().config;
+    let rate = exact_rate(planned.processor()).ok()?;
+    let mut passes = Vec::new();
+    if is_worth_modelling(config) {
+        let rig = Rig::measure(planned.drives(), planned.processor()).ok()?;
+        let (memory, widest) = planned.widest_pass();
+        let narrower = (0..).map(|power| 1 << power).take_while(|&rows| rows < widest);
+        for rows in narrower.chain([widest]) {
+            let shape = PassShape { memory: &memory, texts: 1, rows, spilled_bytes: 0 };
+            passes.push((rows, rig.pass(&shape).seconds));
+        }
+    }
+    let heads = config.linear_attn_config.full_attn_layers.len() * config.num_attention_heads;
+    Some(PicturePace {
+        tower: TowerCost::of(&vision.config).by_tokens().map(|multiply_adds| multiply_adds / rate),
+        attention: (heads * (2 * config.kv_lora_rank + config.qk_rope_head_dim)) as f64 / rate,
+        passes,
+    })
+}
 
 /// The trunk's bytes stream from the model's own drive, and the experts' come from all at
 /// `combined_rate`.

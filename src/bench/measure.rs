@@ -40,11 +40,12 @@ pub fn speeds(processor: &Processor) -> Result<Speeds> {
     let rows = processor.tile_rows();
     let has_gpu = processor.card().is_some() || cpu.gpu().is_some();
     let outputs = if has_gpu { ROWS / 2 } else { ROWS.min(1024 * cpu.threads()) };
-    let trunk = (outputs * COLUMNS * rows) as f64 / product_seconds(processor, outputs, rows)?;
-    let bytes_per_second =
-        Precision::Int8.matrix_bytes(ROWS, COLUMNS) as f64 / product_seconds(&cpu, ROWS, 1)?;
+    let trunk = (outputs * COLUMNS * rows) as f64
+        / product_seconds(processor, Precision::Int8, outputs, rows)?;
+    let bytes_per_second = Precision::Int8.matrix_bytes(ROWS, COLUMNS) as f64
+        / product_seconds(&cpu, Precision::Int8, ROWS, 1)?;
     let unaided = cpu.gpu().map(|_| {
-        let seconds = product_seconds(&cpu.without_gpu(), ROWS / 8, rows)?;
+        let seconds = product_seconds(&cpu.without_gpu(), Precision::Int8, ROWS / 8, rows)?;
         anyhow::Ok((ROWS / 8 * COLUMNS * rows) as f64 / seconds)
     });
     Ok(Speeds {
@@ -64,10 +65,23 @@ pub fn speeds(processor: &Processor) -> Result<Speeds> {
     })
 }
 
+/// Multiply-adds a second in f32, as in the vision tower.
+pub fn exact_rate(processor: &Processor) -> Result<f64> {
+    let rows = processor.tile_rows();
+    let outputs = if processor.card().is_some() { 4096 } else { 64 * processor.cpu().threads() };
+    let seconds = product_seconds(&processor.sibling(), Precision::Bf16, outputs, rows)?;
+    Ok((outputs * COLUMNS * rows) as f64 / seconds)
+}
+
 /// The best of three.
-fn product_seconds<D: Device>(d: &D, outputs: usize, rows: usize) -> Result<f64> {
-    let mut weights = Matrix::zeros(Precision::Int8, outputs, COLUMNS)?;
-    // Small integers, and scales that are ordinary numbers.
+fn product_seconds<D: Device>(
+    d: &D,
+    precision: Precision,
+    outputs: usize,
+    rows: usize,
+) -> Result<f64> {
+    let mut weights = Matrix::zeros(precision, outputs, COLUMNS)?;
+    // Small integers, and floats that are ordinary numbers.
     weights.bytes_mut().fill(0x21);
     let weights = d.matrix(weights);
     let time = || {

@@ -15,6 +15,7 @@ mod tensor_files;
 pub mod tensors;
 #[cfg(test)]
 pub mod tests;
+pub mod vision;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -193,7 +194,8 @@ fn meta_directory(directory: &Path) -> PathBuf {
 
 /// The first bytes of a shard as the release has them, which its config implies.
 pub fn released_header(config: &Config, shard: usize) -> Result<Vec<u8>> {
-    synth::shards::header(&synth::shards::shard_tensors(config, shard))
+    let vision = vision::VisionConfig::from_document(&synth::Preset::Full.document())?;
+    synth::shards::header(&synth::shards::shard_tensors(config, Some(&vision), shard))
 }
 
 /// Reads one of a model's small JSON files, however an editor saved it.

@@ -195,7 +195,7 @@ fn has_form(entry: &Entry, form: &Tensor) -> bool {
     entry.info.shape == form.shape && entry.info.dtype == form.dtype
 }
 
-fn check(entry: &Entry, expected: &Tensor) -> Result<()> {
+pub(super) fn check(entry: &Entry, expected: &Tensor) -> Result<()> {
     ensure!(
         has_form(entry, expected),
         "{} has type {} and shape {:?}, but config.json calls for {} {:?}.\nThe config and the \

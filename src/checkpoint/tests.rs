@@ -35,31 +35,25 @@ fn synth_reproduces_the_golden_shards() {
     }
 }
 
-/// The release's 96 shards as sparse files: its own text headers, and two of made-up vision weights.
+/// The release's 96 shards as sparse files, with their own headers.
 fn sparse_release() -> tempfile::TempDir {
     let directory = tempfile::tempdir().unwrap();
     let config = release_config();
     fs::write(directory.path().join("config.json"), release_document().to_string()).unwrap();
+    let vision = vision::VisionConfig::from_document(&release_document()).unwrap();
     let table = fs::read_to_string(test_data("k3-shard-headers.tsv")).unwrap();
     for (shard, line) in table.lines().skip(1).enumerate() {
         let [name, bytes, _, header_sha256] = line.split('\t').collect::<Vec<_>>()[..] else {
             panic!("{line}")
         };
-        let vision = |name: &str| Tensor { name: name.into(), ..tensors::ends(&config)[0].clone() };
-        let tensors = match shard {
-            94 => vec![vision("mm_projector.proj.0.weight")],
-            95 => vec![vision("vision_tower.encoder.blocks.0.wo.weight")],
-            _ => synth::shards::shard_tensors(&config, shard),
-        };
-        let header = synth::shards::header(&tensors).unwrap();
+        let tensors = synth::shards::shard_tensors(&config, Some(&vision), shard);
+        let header = released_header(&config, shard).unwrap();
         let length = (header.len() + tensors.iter().map(Tensor::bytes).sum::<usize>()) as u64;
-        if shard < 94 {
-            assert_eq!(
-                (hex(&Sha256::digest(&header[8..])).as_str(), length),
-                (header_sha256, bytes.parse().unwrap()),
-                "{name}"
-            );
-        }
+        assert_eq!(
+            (hex(&Sha256::digest(&header[8..])).as_str(), length),
+            (header_sha256, bytes.parse().unwrap()),
+            "{name}"
+        );
         let mut file = File::create(directory.path().join(name)).unwrap();
         file.write_all(&header).unwrap();
         file.set_len(length).unwrap();

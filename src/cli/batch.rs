@@ -14,7 +14,7 @@ use crate::api::openai::Intake;
 use crate::engine::Keeping;
 use crate::jobs::batch::Batch;
 use crate::jobs::{Basis, Destination, Input};
-use crate::text::{Codec, Effort};
+use crate::text::Effort;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -38,7 +38,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     let source = flags.job.open(&flags.sharing, Keeping::Disk)?;
     let opened = &source.opened;
     let intake = Intake {
-        codec: Arc::new(Codec::new(Arc::clone(&opened.vocabulary))?),
+        codec: Arc::new(opened.codec()?),
         config: opened.config().clone(),
         context: opened.config().max_position_embeddings,
         most_new: flags.max_tokens.get(),

@@ -6,7 +6,6 @@ use std::ffi::OsString;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -25,7 +24,6 @@ use crate::bench::campaign::{Arm, Campaign, Directory, Record, divergence};
 use crate::engine::{Keeping, Opened};
 use crate::os::Awake;
 use crate::os::system::{self, show_bytes};
-use crate::text::Codec;
 
 /// As in deltafin's benchmark.
 const USUAL_TOKENS: usize = 4;
@@ -237,7 +235,7 @@ pub fn run(flags: &Flags, matches: &ArgMatches) -> Result<ExitCode> {
         );
     }
     let (opened, demo_files) = flags.model.open(Keeping::Off)?;
-    let codec = Codec::new(Arc::clone(&opened.vocabulary))?;
+    let codec = opened.codec()?;
     let mut names = Vec::from_iter(flags.workloads.iter().map(|name| name.trim().to_uppercase()));
     let mut seen = HashSet::new();
     names.retain(|name| seen.insert(name.clone()));

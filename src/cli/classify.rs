@@ -3,7 +3,6 @@
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use anyhow::Result;
 
@@ -13,7 +12,6 @@ use crate::engine::Keeping;
 use crate::engine::draft::DraftSettings;
 use crate::jobs::classify::{Classify, Rubric, Settings};
 use crate::jobs::{Basis, Destination, HeaderChoice, Input, Selection};
-use crate::text::Codec;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -81,7 +79,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     let mut source = flags.job.open(&flags.sharing, Keeping::Memory)?;
     source.opened.options.drafts = DraftSettings::NONE;
     let opened = &source.opened;
-    let codec = Codec::new(Arc::clone(&opened.vocabulary))?;
+    let codec = opened.codec()?;
     let context = opened.config().max_position_embeddings;
     let rubric = Rubric::new(
         &codec,

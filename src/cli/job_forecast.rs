@@ -7,14 +7,12 @@ use indicatif::{HumanCount, HumanDuration};
 use jiff::ZonedDateTime;
 
 use super::terminal::show;
-use crate::checkpoint::Pieces;
+use crate::bench::forecast::is_worth_modelling;
 use crate::engine::Planned;
 use crate::jobs::batch::USUAL_REPLY;
 use crate::jobs::{Cache, Extent, Forecast, Job, Room};
 use crate::os::system::show_bytes;
 
-/// Measuring the machine takes a second and 240 MB, which a smaller model's job is better without.
-const LEAST_MODELLED_BYTES: usize = 4 << 30;
 const LONGEST_SECONDS: f64 = 1e10;
 
 /// The pace of `items` that take `seconds` in all, and when they end if `seconds_left` remain at `now`.
@@ -39,8 +37,7 @@ pub fn for_progress(
     room: Room,
     cache: &Cache,
 ) -> Result<Option<Forecast>> {
-    let config = &planned.drives().config;
-    if config.expert_count() * Pieces::new(config).expert_bytes() < LEAST_MODELLED_BYTES {
+    if !is_worth_modelling(&planned.drives().config) {
         return Ok(None);
     }
     let work = job.workload(room, cache, Extent::Sample)?;
@@ -68,6 +65,9 @@ pub fn dry_run(job: &dyn Job, planned: &Planned, room: Room, cache: &Cache) -> R
         work.new_tokens,
         forecast.passes()
     ));
+    if work.pictures > 0 {
+        show(&format!("Pictures {}, with {} tokens in all", work.pictures, work.picture_tokens));
+    }
     show(&format!(
         "Time     about {} after loading",
         HumanDuration(Duration::from_secs_f64(seconds))

@@ -1,5 +1,6 @@
 //! The command line: flags in, terminal output out.
 
+mod attachment;
 mod batch;
 mod benchmark;
 mod chat;

@@ -90,9 +90,12 @@ pub struct ModelFlags {
     /// Use the tiny built-in model instead, which is not K3
     #[arg(long, conflicts_with_all = ["model_root", "drives"])]
     pub demo: bool,
-    /// The precision of the trunk; the only setting that changes a result
+    /// The precision of the trunk; for text, the only setting that changes a result
     #[arg(long, env = "K3_SPINE", default_value = "int8")]
     pub spine: Precision,
+    /// Shrink each picture to at most this many tokens [default: the model's limit, about 16,400]
+    #[arg(long, value_name = "N")]
+    picture_tokens: Option<NonZero<u32>>,
     /// A ceiling on the whole process, such as 96GB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<u64>,
@@ -173,6 +176,7 @@ impl ModelFlags {
         let usual = usual_options();
         Ok(Options {
             spine: self.spine,
+            picture_tokens: self.picture_tokens.map(|tokens| tokens.get() as usize),
             kernels: Kernels::choose(self.kernels)?,
             threads: self.threads.unwrap_or(usual.threads),
             reader: self.reader,

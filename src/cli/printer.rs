@@ -13,6 +13,8 @@ pub struct Printer {
     prompt_tokens: usize,
     shows_text: bool,
     progress: Option<Progress>,
+    /// The number of the picture that is in the tower, and its bar.
+    tower: Option<(usize, Progress)>,
     /// Whether a line of thinking, and one of the answer, have been begun.
     is_thinking: bool,
     has_answer: bool,
@@ -20,12 +22,30 @@ pub struct Printer {
 
 impl Printer {
     pub fn new(prompt_tokens: usize, shows_text: bool) -> Self {
-        Self { prompt_tokens, shows_text, progress: None, is_thinking: false, has_answer: false }
+        Self {
+            prompt_tokens,
+            shows_text,
+            progress: None,
+            tower: None,
+            is_thinking: false,
+            has_answer: false,
+        }
     }
 
     pub fn show(&mut self, event: &Event) -> Result<()> {
         match event {
+            Event::Picture { number, done } => {
+                self.tower.take_if(|(shown, _)| shown != number);
+                let bar = || {
+                    (
+                        *number,
+                        Progress::new(format!("[picture] vision tower, picture {}", number + 1)),
+                    )
+                };
+                self.tower.get_or_insert_with(bar).1.set(*done);
+            }
             Event::Prompt { cached, done } => {
+                self.tower = None;
                 let label =
                     || Progress::new(format!("[prompt] {} tokens", self.prompt_tokens - cached));
                 self.progress.get_or_insert_with(label).set(*done);
@@ -80,6 +100,7 @@ impl Printer {
     /// Ends the lines that are open. A reply that `succeeded` always has one.
     pub fn finish(mut self, succeeded: bool) -> Result<()> {
         self.progress = None;
+        self.tower = None;
         self.end_thinking();
         if self.shows_text && (succeeded || self.has_answer) { print("\n") } else { Ok(()) }
     }

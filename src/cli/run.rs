@@ -3,7 +3,6 @@
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -11,6 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::json;
 
+use super::attachment;
 use super::events::{EventLog, nanoseconds};
 use super::interrupt::{INTERRUPTED, catch_interrupts};
 use super::model_flags::load;
@@ -24,9 +24,11 @@ use super::text_flags::TextFlags;
 use crate::api::remote::{DriveFigures, Remote, Setup};
 use crate::api::{Client, openai};
 use crate::bench::campaign::workloads::FRANCE;
+use crate::bench::forecast::picture_pace;
 use crate::engine::{Engine, Event, Finish, Generation, Keeping, Opened, Output, Run};
 use crate::os::Awake;
-use crate::text::{Codec, Conversation, Message, Prompt, ResponseFormat, Role};
+use crate::plan::picture_pace::{PicturePace, describe};
+use crate::text::{Conversation, Message, Part, Prompt, ResponseFormat, Role};
 
 /// Between looks at the signals while a server works.
 const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
@@ -36,11 +38,14 @@ pub struct Flags {
     #[command(flatten)]
     pub prompt: PromptFlags,
     /// The prompt as token ids, such as 1,2,3
-    #[arg(long, value_name = "IDS", allow_hyphen_values = true, conflicts_with_all = ["chat", "messages", "prompt", "prompt_file"])]
+    #[arg(long, value_name = "IDS", allow_hyphen_values = true, conflicts_with_all = ["chat", "file", "messages", "prompt", "prompt_file"])]
     ids: Option<String>,
     /// Answer the prompt as a user's message, once
     #[arg(long)]
     chat: bool,
+    /// A picture or a text file that goes before the prompt, in a chat; repeatable
+    #[arg(long, value_name = "PATH")]
+    file: Vec<PathBuf>,
     /// Answer this conversation: JSON with OpenAI's `messages`, `tools`, `tool_choice` and `response_format`
     #[arg(long, value_name = "FILE")]
     messages: Option<PathBuf>,
@@ -173,17 +178,14 @@ impl Invocation<'_> {
         let flags = self.flags;
         let context = opened.config().max_position_embeddings;
         let is_demo = flags.sharing.model.demo;
-        let codec = || Codec::new(Arc::clone(&opened.vocabulary));
-        let raw = |ids| Generation {
-            prompt: Prompt { ids, boundaries: Vec::new() },
-            ..flags.reply.request(is_demo)
-        };
+        let codec = || opened.codec();
+        let raw = |ids| Generation { prompt: Prompt::raw(ids), ..flags.reply.request(is_demo) };
         let (request, text) = match input {
             Input::Ids(ids) => (raw(ids), None),
             Input::Text(text) => (raw(codec()?.encode_raw(&text, context)?), Some(text)),
             Input::Chat(conversation) => (
                 flags.reply.chat_request(is_demo, &codec()?, &conversation, context)?,
-                conversation.messages.last().map(|last| last.content.concat()),
+                conversation.messages.last().map(Message::text),
             ),
         };
         let config = json!({ "spine": opened.options.spine.name(), "device": device });
@@ -238,6 +240,9 @@ impl Backend {
         let options = opened.options.clone();
         let planned = opened.plan_for(request)?;
         let setup = Setup::of(&planned, &options);
+        if !request.prompt.pictures.is_empty() {
+            announce_pictures(&request.prompt, picture_pace(&planned).as_ref());
+        }
         let engine = load(planned, options.spine)?;
         let reader = engine.reader_name().into();
         Ok((Self::Alone(Box::new(engine)), setup, reader))
@@ -257,6 +262,7 @@ impl Backend {
                 "the context has room for only {room} new tokens; the reply ends there at the latest"
             );
         }
+        announce_pictures(&request.prompt, server.description.picture_pace.as_ref());
         let reader = sharing::join(&server, opened.options.keeping)?.reader;
         Ok((Self::Server(Box::new(server)), setup, reader))
     }
@@ -311,6 +317,12 @@ impl Backend {
     }
 }
 
+fn announce_pictures(prompt: &Prompt, pace: Option<&PicturePace>) {
+    for placed in &prompt.pictures {
+        say(&format!("[picture] {}", describe(&placed.picture, pace)));
+    }
+}
+
 pub fn parse_ids(ids: &str, flag: &str) -> Result<Vec<u32>> {
     let words = ids.split([',', ' ', '\n', '\t', '[', ']']).filter(|word| !word.is_empty());
     let parse = |word: &str| {
@@ -321,12 +333,13 @@ pub fn parse_ids(ids: &str, flag: &str) -> Result<Vec<u32>> {
 
 impl Flags {
     fn is_chat(&self) -> bool {
-        self.chat || self.messages.is_some()
+        self.chat || self.messages.is_some() || !self.file.is_empty()
     }
 
     fn input_files(&self) -> Vec<&Path> {
         let named = [self.prompt.file(), self.messages.as_deref(), self.schema.as_deref()];
-        named.into_iter().flatten().chain([Path::new("/dev/stdin")]).collect()
+        let attached = self.file.iter().map(PathBuf::as_path);
+        named.into_iter().flatten().chain(attached).chain([Path::new("/dev/stdin")]).collect()
     }
 
     fn read_input(&self) -> Result<Input> {
@@ -359,8 +372,13 @@ impl Flags {
                 openai::conversation(&body, effort).with_context(|| path.display().to_string())?;
             conversation.effort = self.reply.reasoning_effort.unwrap_or(conversation.effort);
         }
-        let text = text.or_else(|| self.messages.is_none().then(|| FRANCE.into()));
-        conversation.messages.extend(text.map(|text| Message::new(Role::User, text)));
+        let attached = self.file.iter().map(|path| attachment::read(path, self.text.reader()));
+        let mut content = attached.collect::<Result<Vec<_>>>()?;
+        let has_no_input = content.is_empty() && self.messages.is_none();
+        content.extend(text.or_else(|| has_no_input.then(|| FRANCE.into())).map(Part::Text));
+        if !content.is_empty() {
+            conversation.messages.push(Message { content, ..Message::new(Role::User, "") });
+        }
         ensure!(
             !conversation.messages.is_empty(),
             "--messages holds no `messages`.\nAdd some, or give --prompt too."

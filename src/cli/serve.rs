@@ -13,6 +13,7 @@ use super::size::parse_size;
 use super::terminal::say;
 use crate::api::openai::Intake;
 use crate::api::remote::{Description, Listener, Model, Setup};
+use crate::bench::forecast::picture_pace;
 use crate::engine::{Keeping, Service, Sharing};
 use crate::jobs::Basis;
 use crate::os::system;
@@ -91,7 +92,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     let config = opened.config().clone();
     let is_made_up = opened.is_made_up;
     let is_demo = opened.is_demo;
-    let codec = Arc::new(Codec::new(Arc::clone(&opened.vocabulary))?);
+    let codec = Arc::new(opened.codec()?);
     codec.prepare_grammars()?;
     let share = opened.options.share_for_requests() as u64;
     let body_bytes = MOST_BODY_BYTES.min(share) as usize;
@@ -102,7 +103,9 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     let honoured = flags.model.honoured_settings(&opened)?;
     // Half as much again covers the ids and replies of open requests.
     let planned = opened.plan(body_bytes + body_bytes / 2 + memo_bytes, true)?;
+    let picture_pace = picture_pace(&planned);
     let settings = Settings {
+        picture_pace: picture_pace.clone(),
         model: model.name.clone(),
         batches,
         is_made_up,
@@ -126,6 +129,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
         setup: Setup::of(&planned, &options),
         saves_states_on_disk: options.keeping == Keeping::Disk,
         job_bytes,
+        picture_pace,
     };
     // Before loading, so that other commands wait rather than load the model too.
     let socket = listen_for_commands(description, Arc::clone(&codec));

@@ -15,6 +15,7 @@ use super::size::parse_size;
 use super::terminal::{Progress, confirm, say, show};
 use crate::checkpoint::deltafin::META;
 use crate::checkpoint::synth::Preset;
+use crate::checkpoint::vision::VisionConfig;
 use crate::checkpoint::{Config, ExpertDirectory, locate, read_json};
 use crate::os::Awake;
 use crate::os::system::{self, show_bytes};
@@ -57,7 +58,7 @@ pub struct Flags {
     max_size: Option<u64>,
     /// k3, k3.1, or OWNER/REPO of this architecture [default: the install's, else k3]
     #[arg(long, value_name = "NAME")]
-    model: Option<String>,
+    pub model: Option<String>,
     /// Also fetch the DSpark drafter for a K3 that is read in place; a download of K3 includes it
     #[arg(long)]
     pub include_dspark: bool,
@@ -147,7 +148,7 @@ fn repository_of(name: &str) -> Result<&str> {
 }
 
 /// The pinned release's shape is known, so a dry run of it needs no network.
-fn config_of(fetcher: &Fetcher, root: &Path) -> Result<Config> {
+fn config_of(fetcher: &Fetcher, root: &Path) -> Result<(Config, Option<VisionConfig>)> {
     let file =
         fetcher.source.file("config.json").context("the install's record has no config.json")?;
     let path = root.join(META).join("config.json");
@@ -177,7 +178,7 @@ fn config_of(fetcher: &Fetcher, root: &Path) -> Result<Config> {
         root.display(),
         fetcher.source.repository
     );
-    Ok(config)
+    Ok((config, VisionConfig::from_document(&document).ok()))
 }
 
 pub fn run(flags: &Flags) -> Result<ExitCode> {
@@ -205,7 +206,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     }
     let root = &locations.root;
     let is_begun = root.join(META).exists() && !flags.is_abandoned(&locations, repository);
-    let source = match Source::recorded(root)?.map_or_else(|| resolve(&hub, name), Ok) {
+    let mut source = match Source::recorded(root)?.map_or_else(|| resolve(&hub, name), Ok) {
         Ok(source) => source,
         Err(error) => {
             let folders = if is_begun { Vec::new() } else { hub.cache.folders_of(repository) };
@@ -225,6 +226,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
         root.display(),
         source.repository
     );
+    source.complete_from(&pinned::k3());
     setup_adopt::verify_plain_shards(&mut hub.cache, &source);
     if !is_begun && let Some(install) = setup_adopt::open_matching(&hub.cache, &source, &locations)
     {
@@ -243,10 +245,14 @@ fn download(
 ) -> Result<ExitCode> {
     let root = &locations.root;
     let is_new = Source::recorded(root)?.is_none();
-    let config = config_of(&flags.network.fetcher(hub, &source, &|_| {}), root)?;
+    let (config, vision) = config_of(&flags.network.fetcher(hub, &source, &|_| {}), root)?;
     let drafters = flags.drafters(&config, flags.include_dspark || source.repository == K3)?;
     let cached = Cached::new(&hub.cache, &source, &config);
-    let needs = Needs::new(locations, &flags.location.drives, &config, &drafters, &cached);
+    let mut needs = Needs::new(locations, &flags.location.drives, &config, &drafters, &cached);
+    if let Some(vision) = vision.filter(|_| source.shards().count() > config.num_hidden_layers + 1)
+    {
+        needs.add_vision(root, &vision, &cached);
+    }
     let streams = flags.stream || (!flags.full && (source.streams || needs.check(false).is_err()));
     show(&format!(
         "{} at commit {}, in {}",
@@ -269,7 +275,8 @@ fn download(
         return Ok(ExitCode::SUCCESS);
     }
     needs.check(streams)?;
-    if missing_bytes > 0 && !flags.yes && !confirm("Go ahead?")? {
+    // Scripts that run `setup` on a complete install expect no question.
+    if missing_bytes > needs.vision_bytes && !flags.yes && !confirm("Go ahead?")? {
         return Ok(ExitCode::SUCCESS);
     }
 

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
-use super::setup::{Flags, byte_progress, fetch_drafter};
+use super::setup::{Flags, byte_progress, fetch_drafter, resolve};
 use super::terminal::{confirm, say, show};
 use crate::checkpoint::locate;
 use crate::os::system::{free_disk_bytes, show_bytes};
@@ -16,7 +16,7 @@ use crate::setup::download::hash_file;
 use crate::setup::hub::{Cache, Hub};
 use crate::store::drives::drafters::{self, Drafter};
 use crate::store::drives::source::{K3, SMALL_FILES, Source};
-use crate::store::drives::{Install, Locations, default_root, pinned, real_path};
+use crate::store::drives::{Install, Locations, VISION, default_root, pinned, real_path};
 
 pub const IN_CACHE: &str = "The Hub's cache already holds the whole model, and it is read in place";
 
@@ -72,7 +72,8 @@ pub fn verify_plain_shards(cache: &mut Cache, source: &Source) {
     }
 }
 
-/// Makes `install` the model that commands use, and fetches only the drafters that were asked for.
+/// Makes `install` the model that commands use, and fetches only vision weights that it lacks, and the drafters
+/// that were asked for.
 pub fn adopt(flags: &Flags, hub: &Hub, install: &Install, why: &str) -> Result<ExitCode> {
     let root = install.checkpoint.directory();
     let config = &install.checkpoint.config;
@@ -82,7 +83,13 @@ pub fn adopt(flags: &Flags, hub: &Hub, install: &Install, why: &str) -> Result<E
         places.iter().any(|place| drafters::missing_sizes(drafter, place).is_empty())
     };
     let missing = Vec::from_iter(wanted.into_iter().filter(|drafter| !is_installed(drafter)));
-    let needed = if missing.is_empty() { "Nothing needs" } else { "Only drafters need" };
+    let vision = missing_vision(flags, hub, install);
+    let needed = match (missing.is_empty(), vision.is_none()) {
+        (true, true) => "Nothing needs",
+        (true, false) => "Only its vision weights need",
+        (false, true) => "Only drafters need",
+        (false, false) => "Only its vision weights and drafters need",
+    };
     show(&format!(
         "{}: {why}. {needed} downloading; `millrace doctor --verify` checks it.",
         root.display()
@@ -97,11 +104,45 @@ pub fn adopt(flags: &Flags, hub: &Hub, install: &Install, why: &str) -> Result<E
             "The DSpark drafter is optional: `millrace setup --include-dspark` fetches its {size}."
         ));
     }
+    if let Some(Err(error)) = vision.map(|source| add_vision(flags, hub, install, &source)) {
+        tracing::warn!("text works, but pictures do not yet: {error:#}");
+    }
     if !missing.is_empty() {
         // The model's own directory is not ours to fill.
         add_drafters(flags, hub, install, &missing, &places[1..])?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// The last two shards of the model's release, if it lacks them and that release is known.
+fn missing_vision(flags: &Flags, hub: &Hub, install: &Install) -> Option<Source> {
+    let config = &install.checkpoint.config;
+    if install.vision_places(&[]).open().is_ok() {
+        return None;
+    }
+    let name = flags.model.as_deref().or(pinned::dspark_suits(config).then_some("k3"))?;
+    let mut source = resolve(hub, name).ok()?;
+    source.files = source.shards().skip(config.num_hidden_layers + 1).cloned().collect();
+    (!source.files.is_empty()).then_some(source)
+}
+
+/// The model's own directory is not ours to fill.
+fn add_vision(flags: &Flags, hub: &Hub, install: &Install, source: &Source) -> Result<()> {
+    let places = install.derived.paths(VISION);
+    let place = places.iter().find(|place| can_write_under(place));
+    let place =
+        place.context("there is no writable directory.\nSet MILLRACE_HOME to one with room.")?;
+    let total_bytes = source.files.iter().map(|file| file.bytes).sum();
+    show(&format!("  Vision tower: {}, into {}", show_bytes(total_bytes), place.display()));
+    if flags.dry_run {
+        return Ok(());
+    }
+    create_private_dir(place).with_context(|| format!("cannot make {}", place.display()))?;
+    let _lock = install.derived.lock("setup")?;
+    let _awake = Awake::hold();
+    let progress = byte_progress("[setup]", total_bytes);
+    let fetcher = flags.network.fetcher(hub, source, &progress);
+    source.files.iter().try_for_each(|file| fetcher.whole(file, &place.join(&file.name)))
 }
 
 fn add_drafters(

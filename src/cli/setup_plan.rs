@@ -11,6 +11,7 @@ use super::model_flags::usual_options;
 use super::terminal::show;
 use crate::bench::forecast::{Forecast, PROMPT_TOKENS};
 use crate::checkpoint::deltafin::{EXPERTS, expert_file_name};
+use crate::checkpoint::vision::{self, VisionConfig};
 use crate::checkpoint::{Config, ExpertDirectory, Pieces, tensors};
 use crate::compute::Precision;
 use crate::os::Paces;
@@ -56,6 +57,7 @@ impl Cached {
 pub struct Needs {
     trunk_bytes: u64,
     expert_bytes: u64,
+    pub vision_bytes: u64,
     drafter_bytes: u64,
     /// The parts of the trunk and of the experts that are copied from the Hub's cache.
     copied_trunk_bytes: u64,
@@ -133,6 +135,7 @@ impl Needs {
                 .unwrap_or(0),
             trunk_bytes: trunk_files.iter().sum(),
             expert_bytes: (0..config.expert_count()).map(expert).sum(),
+            vision_bytes: 0,
             drafter_bytes: drafter_files.sum(),
             copied_trunk_bytes: copied_tensors.map(tensor).sum(),
             copied_expert_bytes: cached.copied_experts.iter().copied().map(expert).sum(),
@@ -144,8 +147,22 @@ impl Needs {
         }
     }
 
+    pub fn add_vision(&mut self, root: &Path, config: &VisionConfig, cached: &Cached) {
+        for tensor in vision::tensors::all(config) {
+            let bytes = tensor.bytes() as u64;
+            if !has_size(&tensor_path(root, &tensor.name), bytes) {
+                self.vision_bytes += bytes;
+                self.copied_trunk_bytes +=
+                    bytes * u64::from(cached.copied_tensors.contains(&tensor.name));
+            }
+        }
+    }
+
     pub fn missing_bytes(&self, streams: bool) -> u64 {
-        self.trunk_bytes + self.drafter_bytes + if streams { 0 } else { self.expert_bytes }
+        self.trunk_bytes
+            + self.vision_bytes
+            + self.drafter_bytes
+            + if streams { 0 } else { self.expert_bytes }
     }
 
     pub fn show(&self, streams: bool) {
@@ -157,6 +174,7 @@ impl Needs {
             if streams { "Experts, fetched only when needed" } else { "Experts" },
             self.expert_bytes,
         );
+        row("Vision tower, for pictures", self.vision_bytes);
         row("Drafters", self.drafter_bytes);
         let copied_bytes =
             self.copied_trunk_bytes + if streams { 0 } else { self.copied_expert_bytes };

@@ -31,6 +31,9 @@ pub struct Flags {
     /// The file layout [default: shards; deltafin for the preset `full`]
     #[arg(long)]
     layout: Option<Layout>,
+    /// Add the vision tower, so that it takes pictures
+    #[arg(long)]
+    vision: bool,
     /// Where to write it; real weights there are never overwritten
     #[arg(value_name = "DIR")]
     directory: PathBuf,
@@ -48,6 +51,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     };
     let synth = Synth::new(document, source, flags.seed, flags.layout.unwrap_or(Layout::Shards))?;
     let synth = if is_full { synth.linked() } else { synth };
+    let synth = if flags.vision { synth.seeing()? } else { synth };
     let _awake = Awake::hold();
     let total = synth.bytes();
     let done = Cell::new(0);

@@ -25,7 +25,11 @@ impl TextFlags {
     }
 
     pub fn read_json(&self, path: &Path) -> Result<Value> {
-        let reader = TextReader { largest_bytes: 4 * LARGEST_TEXT_BYTES, ..self.reader() };
+        self.read_json_up_to(path, 4 * LARGEST_TEXT_BYTES)
+    }
+
+    pub fn read_json_up_to(&self, path: &Path, largest_bytes: u64) -> Result<Value> {
+        let reader = TextReader { largest_bytes, ..self.reader() };
         let text = reader.file(path)?;
         serde_json::from_str(&mend_surrogates(&text)).map_err(|error| {
             anyhow!("{} is not valid JSON: {error}.\nCorrect it there.", path.display())

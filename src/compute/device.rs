@@ -79,6 +79,9 @@ pub trait Device: Sync {
     /// `x · σ(gate)`
     fn gate(&self, x: Self::Rows, gate: &Self::Rows) -> Self::Rows;
     fn situ(&self, gate: Self::Rows, up: &Self::Rows, situ: Situ) -> Self::Rows;
+    /// Turns the pairs of values in each head. A row of `turns` is as wide as a head, and has each pair's
+    /// cosine and sine. A pair is two neighbours, or else a value in each half.
+    fn rotate(&self, x: Self::Rows, turns: &Self::Rows, pairs_neighbours: bool) -> Self::Rows;
     /// `Σ softmax(s)[j] · parts[j]`, where `s[j]` is `parts[j]` at unit RMS, times `query`.
     fn mix(&self, parts: &[&Self::Rows], query: &Self::Vector, epsilon: f32) -> Self::Rows;
 
@@ -146,9 +149,6 @@ pub trait Device: Sync {
 pub trait DrafterOps: Device {
     /// `g σ(g) · u`
     fn swiglu(&self, gate: Self::Rows, up: &Self::Rows) -> Self::Rows;
-    /// Turns the pairs of values in each head. A row of `turns` is as wide as a head, and has each pair's
-    /// cosine and sine. A pair is two neighbours, or else a value in each half.
-    fn rotate(&self, x: Self::Rows, turns: &Self::Rows, pairs_neighbours: bool) -> Self::Rows;
     /// Attention in which a group of query heads shares a key head. An entry is its keys, then its values.
     fn attend_grouped(
         &self,
@@ -158,6 +158,61 @@ pub trait DrafterOps: Device {
     ) -> Self::Rows;
     /// Each row's two likeliest ids, with their probabilities. These are NaN if a logit is not finite.
     fn likeliest(&self, logits: &Self::Rows) -> Result<Vec<[(u32, f32); 2]>>;
+}
+
+/// The operations that only the vision tower needs. Their bits are the same on every back end.
+pub trait VisionOps: Device {
+    fn gelu_tanh(&self, x: Self::Rows) -> Self::Rows;
+    /// Room for a picture's keys and values. `head_dim` is a multiple of four.
+    fn patch_heads(
+        &self,
+        heads: usize,
+        head_dim: usize,
+        patches: usize,
+    ) -> PatchHeads<Self::Vector>;
+    /// Stores a row of each for every patch from `first` on.
+    fn store_heads(
+        &self,
+        heads: PatchHeads<&mut Self::Vector>,
+        first: usize,
+        keys: &Self::Rows,
+        values: &Self::Rows,
+    );
+    /// For each head of each row of some tiles, `Σ softmax(query · key) · value` over all patches.
+    fn attend_all(
+        &self,
+        queries: &[&Self::Rows],
+        heads: PatchHeads<&Self::Vector>,
+    ) -> Vec<Self::Rows>;
+}
+
+/// The keys and values of all patches of a picture, each `[head][patch][channel]`.
+pub struct PatchHeads<Vector> {
+    pub keys: Vector,
+    pub values: Vector,
+    pub head_dim: usize,
+    pub patches: usize,
+}
+
+impl<Vector> PatchHeads<Vector> {
+    pub fn scale(&self) -> f32 {
+        1.0 / (self.head_dim as f32).sqrt()
+    }
+
+    pub fn map<T>(self, change: impl Fn(Vector) -> T) -> PatchHeads<T> {
+        let Self { keys, values, head_dim, patches } = self;
+        PatchHeads { keys: change(keys), values: change(values), head_dim, patches }
+    }
+
+    pub fn borrowed(&self) -> PatchHeads<&Vector> {
+        let Self { ref keys, ref values, head_dim, patches } = *self;
+        PatchHeads { keys, values, head_dim, patches }
+    }
+
+    pub fn borrowed_mut(&mut self) -> PatchHeads<&mut Vector> {
+        let Self { ref mut keys, ref mut values, head_dim, patches } = *self;
+        PatchHeads { keys, values, head_dim, patches }
+    }
 }
 
 #[derive(Clone, Copy)]

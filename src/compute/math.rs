@@ -63,6 +63,12 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// GELU as approximated with `tanh`. The factor is `sqrt(2 / π)`.
+#[inline(always)]
+pub fn gelu_tanh(u: f32) -> f32 {
+    0.5 * u * (1.0 + tanh(0.797_884_6 * 0.044_715_f32.mul_add(u * u * u, u)))
+}
+
 /// Rounds half to even and clamps to ±127.
 #[inline(always)]
 pub fn round_to_i8(x: f32) -> i8 {

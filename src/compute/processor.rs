@@ -8,8 +8,8 @@ use anyhow::Result;
 use super::cuda::{self, Card};
 use super::{
     Accelerator, Choice, Cpu, DeltaInputs, DeltaShape, DeltaWeights, Device, DrafterOps,
-    ExpertWork, GroupedShape, IndexQueries, Matrix, Past, Queries, Router, RowOf, Situ, Weights,
-    cpu,
+    ExpertWork, GroupedShape, IndexQueries, Matrix, Past, PatchHeads, Queries, Router, RowOf, Situ,
+    VisionOps, Weights, cpu,
 };
 
 pub enum Either<OnCpu, OnCard> {
@@ -176,12 +176,6 @@ impl DrafterOps for Processor {
         either!(self, |d, side| side::wrap(d.swiglu(side::take(gate), side::of(up))))
     }
 
-    fn rotate(&self, x: Rows, turns: &Rows, pairs_neighbours: bool) -> Rows {
-        either!(self, |d, side| {
-            side::wrap(d.rotate(side::take(x), side::of(turns), pairs_neighbours))
-        })
-    }
-
     fn attend_grouped(&self, queries: &Rows, pasts: &[Past<History>], shape: GroupedShape) -> Rows {
         either!(self, |d, side| {
             side::wrap(d.attend_grouped(side::of(queries), &side::pasts(pasts), shape))
@@ -190,6 +184,35 @@ impl DrafterOps for Processor {
 
     fn likeliest(&self, logits: &Rows) -> Result<Vec<[(u32, f32); 2]>> {
         either!(self, |d, side| d.likeliest(side::of(logits)))
+    }
+}
+
+impl VisionOps for Processor {
+    fn gelu_tanh(&self, x: Rows) -> Rows {
+        either!(self, |d, side| side::wrap(d.gelu_tanh(side::take(x))))
+    }
+
+    fn patch_heads(&self, heads: usize, head_dim: usize, patches: usize) -> PatchHeads<Vector> {
+        either!(self, |d, side| d.patch_heads(heads, head_dim, patches).map(side::wrap))
+    }
+
+    fn store_heads(
+        &self,
+        heads: PatchHeads<&mut Vector>,
+        first: usize,
+        keys: &Rows,
+        values: &Rows,
+    ) {
+        either!(self, |d, side| {
+            d.store_heads(heads.map(side::of_mut), first, side::of(keys), side::of(values));
+        });
+    }
+
+    fn attend_all(&self, queries: &[&Rows], heads: PatchHeads<&Vector>) -> Vec<Rows> {
+        either!(self, |d, side| {
+            let tiles = d.attend_all(&side::all(queries), heads.map(side::of));
+            tiles.into_iter().map(side::wrap).collect()
+        })
     }
 }
 
@@ -318,6 +341,12 @@ impl Device for Processor {
 
     fn situ(&self, gate: Rows, up: &Rows, situ: Situ) -> Rows {
         either!(self, |d, side| side::wrap(d.situ(side::take(gate), side::of(up), situ)))
+    }
+
+    fn rotate(&self, x: Rows, turns: &Rows, pairs_neighbours: bool) -> Rows {
+        either!(self, |d, side| {
+            side::wrap(d.rotate(side::take(x), side::of(turns), pairs_neighbours))
+        })
     }
 
     fn mix(&self, parts: &[&Rows], query: &Vector, epsilon: f32) -> Rows {

@@ -61,6 +61,11 @@ pub enum Event {
         cached: usize,
         done: f64,
     },
+    /// The share `done` of the prompt's picture with this number has been through the tower.
+    Picture {
+        number: usize,
+        done: f64,
+    },
     PromptScore(Score),
     /// A pass has checked drafts of one choice. Its tokens follow: the accepted ones and one more.
     Checked(Drafts),
@@ -86,9 +91,11 @@ impl Event {
         match self {
             Self::Output(output) => output.end.is_some(),
             Self::Scored { .. } | Self::Failed(_) | Self::Refused(_) => true,
-            Self::Prompt { .. } | Self::PromptScore(_) | Self::Checked(_) | Self::Pass { .. } => {
-                false
-            }
+            Self::Prompt { .. }
+            | Self::Picture { .. }
+            | Self::PromptScore(_)
+            | Self::Checked(_)
+            | Self::Pass { .. } => false,
         }
     }
 }
@@ -139,7 +146,7 @@ impl Reply {
             Event::Prompt { cached, .. } => self.cached_tokens = *cached,
             Event::PromptScore(score) => self.prompt_scores.push(score.clone()),
             Event::Checked(drafts) => self.drafts.add(*drafts),
-            Event::Pass { .. } | Event::Scored { .. } => {}
+            Event::Picture { .. } | Event::Pass { .. } | Event::Scored { .. } => {}
             Event::Failed(message) | Event::Refused(message) => bail!("{message}"),
             Event::Output(Output { choice, token, deltas, end }) => {
                 let answer = &mut self.answers[*choice];

@@ -1,5 +1,5 @@
-//! A pass in flight. It restores its states one at a time, begins, and then runs a layer at a time, so
-//! that the scheduler can put it aside after any of these.
+//! A pass in flight. It takes its pictures through the tower in steps, restores its states one at a time, begins,
+//! and then runs a layer at a time, so that the scheduler can put it aside after any of these.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,6 +9,7 @@ use anyhow::Result;
 
 use super::draft::Speculator;
 use super::drafting::PassDrafts;
+use super::inputs::{Input, token_ids};
 use super::runner::Runner;
 use super::states::StateTable;
 use super::tasks::{Outcome, Tasks};
@@ -40,7 +41,9 @@ pub enum Stage {
 pub enum Fault {
     /// The saved state after these ids cannot be read.
     State(Ids),
-    /// These tasks' embeddings cannot be read. The others lose nothing.
+    /// A task has left, and the pass cannot begin without its picture. It is planned again.
+    LostPicture,
+    /// These tasks' embeddings cannot be read or made. The others lose nothing.
     Tasks(Vec<TaskId>, anyhow::Error),
     /// The layer may be tried again.
     Layer(anyhow::Error),
@@ -106,10 +109,30 @@ impl Flight {
         if self.pass.is_some() {
             return self.run_layer(parts.runner, parts.speculator);
         }
-        if !self.restore_next(parts.states, parts.runner)? {
+        let is_ready = !self.encode_next(parts.runner, parts.tasks)?
+            && !self.restore_next(parts.states, parts.runner)?;
+        if is_ready {
             self.begin(parts)?;
         }
         Ok(Stage::Preparing)
+    }
+
+    /// Returns whether there was a picture left for the tower.
+    fn encode_next(&self, runner: &mut Runner, tasks: &mut Tasks) -> Result<bool, Fault> {
+        let spans = &self.plan.spans;
+        if spans.iter().any(|span| tasks.has_lost_picture(span)) {
+            return Err(Fault::LostPicture);
+        }
+        let mut pictures =
+            spans.iter().flat_map(|span| tasks.pictures_in(span).map(move |found| (span, found)));
+        let next = pictures
+            .find(|(_, (_, placed))| runner.sight.embeddings(&placed.picture.digest).is_none());
+        drop(pictures);
+        let Some((span, (number, placed))) = next else { return Ok(false) };
+        let done = runner.sight.advance(&runner.processor, self.plan.lane, &placed.picture);
+        let done = done.map_err(|error| Fault::Tasks(tasks.of_span(span), error))?;
+        tasks.report(span, &Event::Picture { number, done });
+        Ok(true)
     }
 
     /// Returns whether there was a state left to restore.
@@ -145,8 +168,7 @@ impl Flight {
         let Parts { scheduler, runner, states, tasks, .. } = parts;
         if self.drafts.count() > 0 {
             scheduler.record_drafts(lane, self.drafts.trees().map(|tree| tree.ids.len()));
-            let (load, rows) = scheduler.demand(&runner.plan);
-            runner.make_room(load, rows).map_err(Fault::Pass)?;
+            runner.meet_demand(scheduler).map_err(Fault::Pass)?;
         }
         let embedded = self.embed(runner, tasks)?;
 
@@ -173,21 +195,22 @@ impl Flight {
     /// A failed read is tried once more, without drafts. After that it fails only the tasks that need it.
     fn embed(&mut self, runner: &Runner, tasks: &Tasks) -> Result<Embedded<Processor>, Fault> {
         let text_ids = tasks.text_ids(&self.plan);
-        let all_ids = |flight: &Self| {
-            let mut ids = Vec::<u32>::new();
-            ids.extend(flight.plan.spans.iter().flat_map(|span| &span.ids));
-            ids.extend(text_ids.iter().flat_map(|(_, ids)| ids));
-            ids.extend(flight.drafts.trees().flat_map(|tree| &tree.ids));
-            ids
+        let plan = Arc::clone(&self.plan);
+        let inputs_of = |span| tasks.inputs_of(span, &runner.sight);
+        let all_inputs = |drafts: &PassDrafts| {
+            let texts = text_ids.iter().flat_map(|(_, ids)| ids);
+            let later = texts.chain(drafts.trees().flat_map(|tree| &tree.ids));
+            let of_spans = plan.spans.iter().flat_map(inputs_of);
+            Vec::from_iter(of_spans.chain(later.copied().map(Input::Token)))
         };
-        if let Ok(embedded) = runner.embed(&all_ids(self)) {
+        if let Ok(embedded) = runner.embed(&all_inputs(&self.drafts)) {
             return Ok(embedded);
         }
-        self.drafts = PassDrafts::none(&self.plan);
-        runner.embed(&all_ids(self)).map_err(|error| {
-            let spans = self.plan.spans.iter();
-            let span_ids = spans.map(|span| (tasks.of_span(span), &span.ids));
-            let text_ids = text_ids.iter().map(|(task, ids)| (vec![*task], ids));
+        self.drafts = PassDrafts::none(&plan);
+        runner.embed(&all_inputs(&self.drafts)).map_err(|error| {
+            let spans = plan.spans.iter();
+            let span_ids = spans.map(|span| (tasks.of_span(span), token_ids(&inputs_of(span))));
+            let text_ids = text_ids.iter().map(|(task, ids)| (vec![*task], ids.clone()));
             let embedder = runner.trunk.embedder();
             let is_unreadable =
                 |ids: &[u32]| ids.chunks(PROBED_IDS).any(|ids| embedder(ids).is_err());

@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::logits::Score;
 use super::{End, Event, Finish, Generation, Mode, Output, Token};
+use crate::plan::load::{Load, PictureLoad};
 use crate::plan::scheduler::{Choice, TaskId};
 use crate::text::{Decoder, Delta, Guide, ReplyParser, Stops, Vocabulary};
 
@@ -20,6 +21,7 @@ pub struct Generator {
     pub task: TaskId,
     pub choice: usize,
     pub generation: Arc<Generation>,
+    pictures: Vec<PictureLoad>,
     /// The prompt, then the reply.
     pub ids: Vec<u32>,
     /// The positions that its first pass found already processed.
@@ -41,6 +43,7 @@ impl Generator {
         task: TaskId,
         choice: usize,
         generation: &Arc<Generation>,
+        pictures: &[PictureLoad],
         vocabulary: &Arc<Vocabulary>,
         context: usize,
     ) -> Result<Self> {
@@ -49,6 +52,7 @@ impl Generator {
             task,
             choice,
             generation: Arc::clone(generation),
+            pictures: pictures.to_vec(),
             ids: generation.prompt.ids.clone(),
             cached: None,
             is_over: false,
@@ -89,10 +93,16 @@ impl Generator {
         last.min(self.context).saturating_sub(self.ids.len())
     }
 
+    /// The most that it takes alone before its reply.
+    pub fn load(&self) -> Load {
+        self.generation.load().with_pictures(&self.pictures)
+    }
+
     /// What the scheduler needs to know of it.
     pub fn choice(&self) -> Choice {
         Choice {
-            ids: self.ids.clone(),
+            ids: [&self.generation.prompt.keys(), &self.ids[self.prompt_length()..]].concat(),
+            pictures: self.pictures.clone(),
             prompt_length: self.prompt_length(),
             choices: 1 + self.generation.more_choices,
             first_needed: self.first_needed(),

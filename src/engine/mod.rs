@@ -8,6 +8,7 @@ mod drafting;
 mod events;
 mod flight;
 mod generator;
+mod inputs;
 mod labels;
 mod logits;
 mod open;
@@ -17,6 +18,7 @@ mod run;
 mod runner;
 mod sampling;
 mod service;
+mod sight;
 mod states;
 mod task;
 mod tasks;
@@ -157,8 +159,7 @@ impl Engine {
     fn start(&mut self, plan: Arc<PassPlan>) {
         let lane = plan.lane;
         self.flights[lane] = Some(Flight::new(plan));
-        let (load, rows) = self.scheduler.demand(&self.runner.plan);
-        if let Err(error) = self.runner.make_room(load, rows) {
+        if let Err(error) = self.runner.meet_demand(&self.scheduler) {
             self.handle(lane, Fault::Pass(error));
         }
     }
@@ -223,6 +224,7 @@ impl Engine {
         let tasks = self.tasks.in_pass(&flight.plan);
         match fault {
             Fault::State(ids) => self.scheduler.record_unreadable(lane, &ids),
+            Fault::LostPicture => self.scheduler.drop_pass(lane),
             Fault::Tasks(culprits, error) => {
                 self.fail(culprits, &error);
                 self.scheduler.drop_pass(lane);

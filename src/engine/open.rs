@@ -10,15 +10,18 @@ use anyhow::Result;
 use super::device::{self, DeviceChoice};
 use super::pressure::{Pressure, memory_at_start};
 use super::runner::Runner;
+use super::sight::{Sight, picture_loads};
 use super::states::StateTable;
 use super::tasks::Tasks;
 use super::{Engine, Generation, Mode, Totals};
+use crate::checkpoint::vision::VisionPlaces;
 use crate::checkpoint::{Config, demo, synth};
 use crate::compute::wgpu::Trials;
-use crate::compute::{Cpu, Kernels, Precision, Processor};
+use crate::compute::{Cpu, Device, Kernels, Precision, Processor};
 use crate::engine::draft::{DraftSettings, Found, Speculator};
 use crate::os::reader::{Reader, ReaderKind};
 use crate::os::system;
+use crate::pictures::PictureReader;
 use crate::plan::card_plan::CardPlan;
 use crate::plan::forecast::{DSPARK_SURVIVALS, Item, Outlook, PassCost, PassShape};
 use crate::plan::load::Load;
@@ -30,7 +33,7 @@ use crate::store::experts::Experts;
 use crate::store::experts::Origin;
 use crate::store::states::{Keeping, StateStore};
 use crate::store::trunk::Trunk;
-use crate::text::Vocabulary;
+use crate::text::{Codec, Vocabulary};
 
 /// How a benchmark models a drive.
 pub type MakeReader = fn(&Drive) -> Box<dyn Reader>;
@@ -38,10 +41,12 @@ pub type MakeReader = fn(&Drive) -> Box<dyn Reader>;
 /// Makes the origin of an install that streams, given its directory.
 type Connect = fn(&Path, Source) -> Result<Box<dyn Origin>>;
 
-/// Of these options, only `spine` changes a result.
+/// Of these options, only `spine` and `picture_tokens` change a result.
 #[derive(Clone)]
 pub struct Options {
     pub spine: Precision,
+    /// A ceiling on the tokens of one picture.
+    pub picture_tokens: Option<usize>,
     pub kernels: Kernels,
     pub threads: usize,
     pub reader: ReaderKind,
@@ -63,6 +68,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             spine: Precision::default(),
+            picture_tokens: None,
             kernels: Kernels::fastest(),
             threads: std::thread::available_parallelism().map_or(1, usize::from),
             reader: ReaderKind::default(),
@@ -139,6 +145,13 @@ pub struct Recipe {
     purpose: Purpose,
 }
 
+#[cfg(test)]
+impl Engine {
+    pub fn codec(&self) -> Codec {
+        self.recipe.opened.codec().unwrap()
+    }
+}
+
 impl Recipe {
     pub fn device(&self) -> DeviceChoice {
         self.opened.options.device
@@ -161,6 +174,7 @@ impl Recipe {
 pub struct Opened {
     pub(super) install: Install,
     pub vocabulary: Arc<Vocabulary>,
+    pub vision: Arc<VisionPlaces>,
     pub is_made_up: bool,
     pub is_demo: bool,
     pub processor: Processor,
@@ -195,6 +209,7 @@ impl Opened {
         }
         let (processor, card) = device::choose(&options, &checkpoint.config, cpu)?;
         Ok(Self {
+            vision: Arc::new(install.vision_places(&locations.drives)),
             install,
             vocabulary: Arc::new(vocabulary),
             is_made_up,
@@ -208,6 +223,14 @@ impl Opened {
 
     pub fn config(&self) -> &Config {
         &self.install.checkpoint.config
+    }
+
+    pub fn codec(&self) -> Result<Codec> {
+        let options = &self.options;
+        let vision = Arc::clone(&self.vision);
+        let pictures =
+            PictureReader::new(vision, options.picture_tokens, options.share_for_requests());
+        Codec::new(Arc::clone(&self.vocabulary), pictures)
     }
 
     /// What replies call the model.
@@ -237,11 +260,12 @@ impl Opened {
     /// Plans memory for one request, which is refused if it could not run.
     pub fn plan_for(self, request: &Generation) -> Result<Planned> {
         request.check(self.config(), self.config().max_position_embeddings)?;
-        let load = request.load();
+        let pictures = picture_loads(&self.vision, &request.prompt, self.processor.tile_rows())?;
+        let load = request.load().with_pictures(&pictures);
         let rows = load.positions.saturating_add(request.max_new.unwrap_or(usize::MAX));
         let may_be_raw = request.mode == Mode::Raw;
         let planned = self.plan_to(Purpose { load, other_bytes: 0, may_be_raw, rows })?;
-        let room = planned.plan.context(load.other_bytes) + 1 - load.positions;
+        let room = planned.plan.context(load) + 1 - load.positions;
         if request.max_new.is_some_and(|max_new| max_new > room) {
             tracing::warn!(
                 "the context has room for only {room} new tokens; the reply ends there at the latest"
@@ -319,6 +343,18 @@ impl Planned {
         (outlook, summary)
     }
 
+    /// How memory is divided for the widest pass, and that pass's rows.
+    pub fn widest_pass(&self) -> (PlanSummary, usize) {
+        let load = self.purpose.load;
+        let most_rows = self.opened.options.pass_rows.unwrap_or(usize::MAX);
+        let rows = self.plan.widest_pass(load).clamp(1, most_rows);
+        (self.plan.summary_of_pass(load, rows), rows)
+    }
+
+    pub fn vision(&self) -> &VisionPlaces {
+        &self.opened.vision
+    }
+
     pub fn has_dspark(&self) -> bool {
         self.drafters.iter().any(Found::is_dspark)
     }
@@ -346,7 +382,7 @@ impl Planned {
         let Purpose { load, rows: all_rows, .. } = purpose;
         let on_cpu = Processor::Cpu(Arc::clone(opened.processor.cpu()));
         let recipe = Recipe { opened: Opened { processor: on_cpu, ..opened.clone() }, purpose };
-        let Opened { install, vocabulary, processor, options, .. } = opened;
+        let Opened { install, vocabulary, vision, processor, options, .. } = opened;
         let config = &install.checkpoint.config;
         let most_rows = options.pass_rows.unwrap_or(usize::MAX);
         // A wrong draft would cost a download.
@@ -403,6 +439,7 @@ impl Planned {
             model,
             trunk,
             experts,
+            sight: Sight::new(Arc::clone(&vision), keeping != Keeping::Off),
             plan,
             room_for: (load, rows),
             usage_saved: Instant::now(),
@@ -424,7 +461,7 @@ impl Planned {
             runner,
             speculator,
             states: StateTable::new(store),
-            tasks: Tasks::new(vocabulary),
+            tasks: Tasks::new(vocabulary, vision),
             flights: ByLane::from_fn(|_| None),
             work_done: Totals::default(),
             reads_charged: Totals::default(),

@@ -6,12 +6,15 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::Totals;
+use super::inputs::{Input, rows_of};
 use super::pressure::Pressure;
+use super::sight::Sight;
 use crate::checkpoint::{Checkpoint, Config};
 use crate::compute::Processor;
 use crate::model::{Embedded, Model, Pass, Sequence};
 use crate::plan::load::Load;
 use crate::plan::memory::{MemoryPlan, Split};
+use crate::plan::scheduler::Scheduler;
 use crate::store::drives::{Derived, usage};
 use crate::store::experts::{Experts, Room, Waits};
 use crate::store::trunk::Trunk;
@@ -25,6 +28,7 @@ pub struct Runner {
     pub model: Model<Processor>,
     pub trunk: Trunk,
     pub experts: Experts,
+    pub sight: Sight,
     pub plan: MemoryPlan,
     /// What memory was last divided for: the load, and the rows of the pass.
     pub room_for: (Load, usize),
@@ -56,12 +60,22 @@ impl Runner {
     pub fn rest(&mut self) {
         self.room_for.1 = 1;
         self.processor.prepare(1);
+        self.sight.rest();
         crate::os::system::trim_heap();
+    }
+
+    /// Divides memory for all that the scheduler has admitted.
+    pub fn meet_demand(&mut self, scheduler: &Scheduler) -> Result<()> {
+        let (load, rows) = scheduler.demand(&self.plan);
+        self.sight.needed = scheduler.pictures_ahead().collect();
+        self.make_room(load, rows)
     }
 
     /// The trunk comes last, since only it grows at once.
     pub fn make_room(&mut self, load: Load, rows: usize) -> Result<()> {
         let (_, rows_before) = std::mem::replace(&mut self.room_for, (load, rows));
+        let spare_bytes = self.plan.spare_bytes(load, rows).unwrap_or(0);
+        let load = load.with(self.sight.shrink(load.tower_bytes > 0, spare_bytes));
         let Split { kept, room, card_slots, card_queue } = self.plan.split(load, rows);
         let config = self.config();
         let token_bytes = config.expert_layers().len()
@@ -79,13 +93,18 @@ impl Runner {
     /// Gives up the caches, and as much of the trunk as can stream.
     pub fn release_memory(&mut self) -> Result<()> {
         self.experts.resize(Room { slots: 0, ring: Experts::least_ring(self.config()) });
+        self.sight.release();
         self.trunk.resize(0)?;
         self.rest();
         Ok(())
     }
 
-    pub fn embed(&self, ids: &[u32]) -> Result<Embedded<Processor>> {
-        Embedded::new(&self.model, &self.processor, ids, self.trunk.embedder())
+    pub fn embed(&self, inputs: &[Input]) -> Result<Embedded<Processor>> {
+        let hidden = self.config().hidden_size;
+        let embedder = self.trunk.embedder();
+        Embedded::new(&self.model, &self.processor, inputs, |inputs| {
+            rows_of(inputs, hidden, &embedder)
+        })
     }
 
     /// Runs one layer. After an error the pass is as it was, and may be advanced again.

@@ -137,6 +137,7 @@ impl Generation {
     /// The memory that the generation takes alone, once its prompt is processed.
     pub fn load(&self) -> Load {
         let positions = self.prompt.ids.len();
-        Load::of(positions).with(positions * self.prompt_scores.map_or(0, Score::bytes))
+        let score_bytes = positions * self.prompt_scores.map_or(0, Score::bytes);
+        Load::of(positions).with(score_bytes + self.prompt.file_bytes())
     }
 }

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use anyhow::Result;
 
 use super::cache::{Cache, Key};
-use crate::bench::forecast::Rig;
+use crate::bench::forecast::{Rig, picture_pace};
 use crate::engine::{PlanSummary, Planned};
 use crate::plan::forecast::{Item, Outlook};
 
@@ -34,7 +34,11 @@ pub struct Workload {
     /// Replies, and their tokens in all.
     pub sequences: usize,
     pub new_tokens: usize,
+    pub pictures: usize,
+    pub picture_tokens: usize,
     pub sample: Vec<Item>,
+    /// The tokens of each of the sample's pictures.
+    pub sample_pictures: Vec<usize>,
     /// The part of `new` that the sample stands for.
     sampled: usize,
     sampled_ids: usize,
@@ -70,6 +74,8 @@ pub struct Forecast {
     outlook: Outlook,
     /// How many times as large the job is as its sample.
     scale: f64,
+    /// For the sample's pictures.
+    tower_seconds: f64,
     pub plan: PlanSummary,
 }
 
@@ -78,11 +84,18 @@ impl Forecast {
     pub fn new(work: &Workload, items: usize, planned: &Planned) -> Result<Self> {
         let rig = Rig::measure(planned.drives(), planned.processor())?;
         let (outlook, plan) = planned.outlook(&work.sample, &|shape| rig.pass(shape));
-        Ok(Self { outlook, scale: items as f64 / work.sampled.max(1) as f64, plan })
+        let pace = if work.pictures > 0 { picture_pace(planned) } else { None };
+        let tower = |&tokens| pace.as_ref().map_or(0.0, |pace| pace.tower_seconds(tokens));
+        let tower_seconds = work.sample_pictures.iter().map(tower).sum();
+        Ok(Self { outlook, scale: items as f64 / work.sampled.max(1) as f64, tower_seconds, plan })
     }
 
     pub fn seconds(&self) -> f64 {
-        self.scale * self.outlook.seconds_until(1.0)
+        self.seconds_until(1.0)
+    }
+
+    fn seconds_until(&self, share: f64) -> f64 {
+        self.scale * (self.outlook.seconds_until(share) + share * self.tower_seconds)
     }
 
     pub fn bytes(&self) -> f64 {
@@ -100,7 +113,7 @@ impl Forecast {
     /// The seconds that are left once `share` of the work has taken `elapsed_seconds`. The model gives way
     /// to the job's real pace as that shows.
     pub fn seconds_left(&self, share: f64, elapsed_seconds: f64) -> f64 {
-        let modelled = self.scale * self.outlook.seconds_until(share);
+        let modelled = self.seconds_until(share);
         let two_passes = 2.0 * self.seconds() / self.passes().max(1) as f64;
         let slowness =
             (elapsed_seconds + two_passes) / (modelled + two_passes).max(f64::MIN_POSITIVE);

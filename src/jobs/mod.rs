@@ -69,12 +69,16 @@ pub struct Basis(Value);
 
 impl Basis {
     pub fn of(opened: &Opened) -> Self {
-        Self(json!({
+        let mut basis = json!({
             "weights": opened.derived().identity.to_string(),
             "tokenizer": hex(&opened.vocabulary.digest()),
             "precision": opened.options.spine.name(),
             "arithmetic": ARITHMETIC_VERSION,
-        }))
+        });
+        if let Some(tokens) = opened.options.picture_tokens {
+            basis["picture_tokens"] = tokens.into();
+        }
+        Self(basis)
     }
 
     /// The keys of items on which `command` works with these settings.

@@ -17,6 +17,7 @@ mod sequence;
 mod snapshot;
 mod source;
 mod spine;
+pub mod vision;
 
 use std::sync::Arc;
 

@@ -73,17 +73,18 @@ pub struct Embedded<D: Device> {
 }
 
 impl<D: Device> Embedded<D> {
-    /// `embed` returns the embeddings of some ids, end to end.
-    pub fn new(
+    /// `embed` returns the embeddings of some inputs, end to end.
+    pub fn new<T: Sync>(
         model: &Model<D>,
         d: &D,
-        ids: &[u32],
-        embed: impl Fn(&[u32]) -> Result<Vec<f32>> + Sync,
+        inputs: &[T],
+        embed: impl Fn(&[T]) -> Result<Vec<f32>> + Sync,
     ) -> Result<Self> {
-        let tile = |ids| Ok(Stream::new(d.upload(&embed(ids)?, model.config.hidden_size)));
+        let tile = |inputs| Ok(Stream::new(d.upload(&embed(inputs)?, model.config.hidden_size)));
+        let rows = inputs.len();
         let tiles =
-            d.compute(ids.len(), || ids.chunks(d.tile_rows()).map(tile).collect::<Result<_>>())?;
-        Ok(Self { tiles, rows: ids.len() })
+            d.compute(rows, || inputs.chunks(d.tile_rows()).map(tile).collect::<Result<_>>())?;
+        Ok(Self { tiles, rows })
     }
 }
 

@@ -236,8 +236,9 @@ impl CardPlan {
         } else {
             self.residency.layer_bytes
         };
-        let scratch =
-            (self.profile.scratch_bytes)(&self.widths, rows, load.positions) + draft_bytes;
+        let scratch = (self.profile.scratch_bytes)(&self.widths, rows, load.positions)
+            + draft_bytes
+            + load.tower_bytes;
         self.work_bytes.checked_sub(states.min(self.state_bytes) + spill + layer_copies + scratch)
     }
 

@@ -1,5 +1,9 @@
 //! What memory is planned for, on the host and on a card.
 
+use std::ops::Range;
+
+use crate::pictures::Digest;
+
 /// Past this, arithmetic sets the pace and a wider pass only takes the cache's memory.
 pub const WIDEST_PASS: usize = 4096;
 /// The widest pass with a card.
@@ -18,6 +22,8 @@ pub struct Load {
     pub states: usize,
     /// Rows of drafts, which the bytes leave out.
     pub drafts: usize,
+    /// What the vision tower holds on the card if there is one, and else on the host.
+    pub tower_bytes: usize,
 }
 
 impl Load {
@@ -25,13 +31,43 @@ impl Load {
 
     /// One sequence.
     pub const fn of(positions: usize) -> Self {
-        Self { positions, other_bytes: 0, states: 0, drafts: 0 }
+        Self { positions, other_bytes: 0, states: 0, drafts: 0, tower_bytes: 0 }
     }
 
     #[must_use]
     pub fn with(self, more_bytes: usize) -> Self {
         Self { other_bytes: self.other_bytes + more_bytes, ..self }
     }
+
+    /// With a tower at work on each of these pictures in turn. Their embeddings are left out.
+    #[must_use]
+    pub fn with_tower<'a>(self, pictures: impl IntoIterator<Item = &'a PictureLoad>) -> Self {
+        let mut host_bytes = 0;
+        let mut tower_bytes = 0;
+        for picture in pictures {
+            host_bytes = host_bytes.max(picture.host_bytes);
+            tower_bytes = tower_bytes.max(picture.tower_bytes);
+        }
+        Self { tower_bytes: self.tower_bytes + tower_bytes, ..self.with(host_bytes) }
+    }
+
+    /// With all that a prompt's pictures may take at once.
+    #[must_use]
+    pub fn with_pictures(self, pictures: &[PictureLoad]) -> Self {
+        self.with_tower(pictures).with(pictures.iter().map(|picture| picture.embedding_bytes).sum())
+    }
+}
+
+/// A picture in a prompt, and its memory.
+#[derive(Clone)]
+pub struct PictureLoad {
+    pub digest: Digest,
+    pub rows: Range<usize>,
+    /// Held until its last row has been processed.
+    pub embedding_bytes: usize,
+    /// Held while it is in the tower: on the host, and on the device.
+    pub host_bytes: usize,
+    pub tower_bytes: usize,
 }
 
 /// A drafter's memory in bytes.

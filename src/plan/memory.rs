@@ -198,6 +198,10 @@ impl MemoryPlan {
         self.config.num_hidden_layers
     }
 
+    pub fn tile_rows(&self) -> usize {
+        self.card.as_ref().map_or(Cpu::TILE_ROWS, |card| card.profile.tile_rows)
+    }
+
     pub fn sequence_bytes(&self, positions: usize) -> usize {
         self.state_bytes + positions * self.position_bytes
     }
@@ -267,7 +271,7 @@ impl MemoryPlan {
             Some(card) => held_bytes.saturating_sub(card.held_bytes(load)),
             None => {
                 let copy_bytes = footprint::draft_copy_bytes(&self.config, load.drafts);
-                held_bytes + load.drafts * self.draft_row_bytes + copy_bytes
+                held_bytes + load.drafts * self.draft_row_bytes + copy_bytes + load.tower_bytes
             }
         };
         let bookkeeping = rows * self.config.num_experts_per_token * CHOICE_BYTES
@@ -389,7 +393,10 @@ impl MemoryPlan {
     }
 
     pub fn summary(&self, load: Load) -> PlanSummary {
-        PlanSummary { context: self.context(load.other_bytes), ..self.summary_of_pass(load, 1) }
+        PlanSummary {
+            context: self.context(Load { tower_bytes: 0, ..load }),
+            ..self.summary_of_pass(load, 1)
+        }
     }
 
     /// Its `context` is that of the pass.
@@ -410,10 +417,11 @@ impl MemoryPlan {
         }
     }
 
-    /// The longest that a sequence can grow, by which time the cache is gone and the trunk streams.
-    pub fn context(&self, other_bytes: usize) -> usize {
+    /// The longest that a sequence can grow, by which time the cache is gone and the trunk streams. The
+    /// rest of `load` stays as it is.
+    pub fn context(&self, load: Load) -> usize {
         let fits = |positions| {
-            let load = Load::of(positions).with(other_bytes);
+            let load = Load { positions, states: 0, drafts: 0, ..load };
             self.least_bytes(load, 1) <= self.limit_bytes && self.card_has_room(load, 1)
         };
         largest(self.config.max_position_embeddings, fits)
@@ -477,7 +485,7 @@ mod tests {
         assert!(slots(10, 1) > 3500);
         assert!(slots(4096, 4096) + 100 < slots(4096, 1));
         assert!(slots(500_000, 1) + 1500 < slots(10, 1));
-        assert_eq!(plan.context(0), 1 << 20);
+        assert_eq!(plan.context(Load::LEAST), 1 << 20);
     }
 
     #[test]
@@ -488,7 +496,7 @@ mod tests {
             (plan.residency.streamed_bytes(kept) / 1_000_000_000, room.slots > 10)
         };
         assert_eq!([16.0, 32.0, 64.0].map(streamed), [(46, false), (30, false), (0, true)]);
-        assert!(plan(16.0).context(0) > 100_000);
+        assert!(plan(16.0).context(Load::LEAST) > 100_000);
     }
 
     #[test]
@@ -509,8 +517,8 @@ mod tests {
     fn a_pass_narrows_as_the_context_fills() {
         let tight = plan(8.0);
         assert!((128..4000).contains(&tight.widest_pass(load(4000))));
-        assert_eq!(tight.widest_pass(load(tight.context(0))), 1);
-        assert_eq!(tight.widest_pass(load(tight.context(0) + 1)), 0);
+        assert_eq!(tight.widest_pass(load(tight.context(Load::LEAST))), 1);
+        assert_eq!(tight.widest_pass(load(tight.context(Load::LEAST) + 1)), 0);
     }
 
     #[test]
@@ -525,11 +533,11 @@ mod tests {
         );
         assert!(fits(62.0, true));
         let mut tight = plan(16.0);
-        let context = tight.context(0);
+        let context = tight.context(Load::LEAST);
         let spare = tight.spare_bytes(load(1), 1).unwrap();
         tight.drafters.fixed = dspark;
         assert_eq!(
-            (tight.context(0), tight.spare_bytes(load(1), 1)),
+            (tight.context(Load::LEAST), tight.spare_bytes(load(1), 1)),
             (context, Some(spare - dspark))
         );
     }

@@ -5,5 +5,6 @@ pub mod forecast;
 pub mod layout;
 pub mod load;
 pub mod memory;
+pub mod picture_pace;
 pub mod reading;
 pub mod scheduler;

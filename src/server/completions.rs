@@ -18,6 +18,7 @@ use super::in_flight::Subscription;
 use super::{ApiError, Server, Shared, json_response, unix_time};
 use crate::api::openai::{Asked, Chunks, Head, Kind, finish_reason};
 use crate::engine::{Event, Reply, fresh_seed};
+use crate::plan::picture_pace::describe;
 use crate::store::drives::cause_of;
 
 /// The longest that a stream stays silent.
@@ -38,6 +39,10 @@ pub async fn answer(
         created: unix_time(),
         model: server.model.clone(),
     };
+    for placed in requests.iter().flat_map(|(request, _)| &request.prompt.pictures) {
+        let cost = describe(&placed.picture, server.picture_pace.as_ref());
+        tracing::info!(target: "picture", "{}: {cost}", head.id);
+    }
     let subscriptions = server.in_flight.start(requests, !style.streams)?;
     // A stream's status is sent at once, so it can tell only of a refusal that is known by now.
     let is_refused = subscriptions.iter().any(Subscription::has_joined_refusal);

@@ -16,6 +16,8 @@ use crate::engine::{Event, Generation, Output, Score, Ticket};
 
 /// The limit on the prompt tokens of all open requests, each counted as often as it has choices.
 const MOST_OPEN_TOKENS: usize = 4 << 20;
+/// Pictures' files wait in memory too, and count against that limit at this rate.
+const FILE_BYTES_A_TOKEN: usize = 32;
 /// How long a request goes on after a client that could not see it progress has left. OpenAI's
 /// clients retry within this time.
 const RETRY_GRACE: Duration = Duration::from_secs(3);
@@ -84,7 +86,7 @@ impl EventLog {
         self.state = self.state.after(&event);
         let score_bytes = |score: &Score| Score::bytes(score.ids.len());
         match &event {
-            Event::Pass { .. } | Event::Scored { .. } => return,
+            Event::Picture { .. } | Event::Pass { .. } | Event::Scored { .. } => return,
             // Only the first report of progress is kept, for its count of cached tokens.
             Event::Prompt { done, .. } => {
                 self.progress = *done;
@@ -170,7 +172,8 @@ struct Table {
 }
 
 fn counted_tokens(generation: &Generation) -> usize {
-    generation.prompt.ids.len() * (1 + generation.more_choices)
+    let prompt = &generation.prompt;
+    prompt.ids.len() * (1 + generation.more_choices) + prompt.file_bytes() / FILE_BYTES_A_TOKEN
 }
 
 impl InFlight {

@@ -28,6 +28,7 @@ use tower_http::set_header::SetResponseHeaderLayer;
 use crate::api::Client;
 use crate::api::openai::{Intake, Kind};
 use crate::engine::Service;
+use crate::plan::picture_pace::PicturePace;
 pub use access::Access;
 pub use batches::Batches;
 pub use body::Bodies;
@@ -50,6 +51,7 @@ pub struct Settings {
     pub bodies: Bodies,
     pub limits: JobLimits,
     pub batches: Batches,
+    pub picture_pace: Option<PicturePace>,
 }
 
 struct Server {
@@ -63,6 +65,7 @@ struct Server {
     client: Arc<dyn Client>,
     in_flight: Arc<InFlight>,
     batches: Batches,
+    picture_pace: Option<PicturePace>,
     counters: metrics::Counters,
 }
 
@@ -77,7 +80,8 @@ pub fn serve(
     settings: Settings,
     ready: impl FnOnce(),
 ) -> Result<()> {
-    let Settings { model, is_made_up, is_demo, access, bodies, limits, batches } = settings;
+    let Settings { model, is_made_up, is_demo, access, bodies, limits, batches, picture_pace } =
+        settings;
     let service: Arc<Service> = service.into();
     let client: Arc<dyn Client> = service.clone();
     let in_flight = Arc::new(InFlight::new(Arc::clone(&client), limits));
@@ -93,6 +97,7 @@ pub fn serve(
         client,
         in_flight,
         batches,
+        picture_pace,
         counters,
     });
     let outcome = run(listener, server, ready);

@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::pictures::PictureFile;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Effort {
     /// No thinking
@@ -62,16 +64,37 @@ pub enum Role {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+pub enum Part {
+    Text(String),
+    Picture(PictureFile),
+}
+
+impl Part {
+    pub fn text(&self) -> Option<&str> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+
+    pub fn picture(&self) -> Option<&PictureFile> {
+        if let Self::Picture(file) = self { Some(file) } else { None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Message {
     pub role: Role,
     pub name: String,
     /// Each part is encoded on its own.
-    pub content: Vec<String>,
+    pub content: Vec<Part>,
 }
 
 impl Message {
     pub fn new(role: Role, text: impl Into<String>) -> Self {
-        Self { role, name: String::new(), content: vec![text.into()] }
+        Self { role, name: String::new(), content: vec![Part::Text(text.into())] }
+    }
+
+    /// Its parts of text, end to end.
+    pub fn text(&self) -> String {
+        self.content.iter().filter_map(Part::text).collect()
     }
 }
 

@@ -9,6 +9,7 @@ mod guide;
 pub mod json;
 mod json_size;
 mod prompt;
+mod prompt_keys;
 mod python_json;
 mod reply;
 mod schema;
@@ -24,11 +25,13 @@ use std::sync::{Arc, OnceLock};
 use anyhow::Result;
 use llguidance::ParserFactory;
 
+use crate::pictures::PictureReader;
 pub use conversation::*;
 pub use decoder::Decoder;
 pub use guide::{Guide, GuideSource};
 pub use json_size::JsonSize;
-pub use prompt::{Prompt, TooLong};
+pub use prompt::TooLong;
+pub use prompt_keys::{PlacedPicture, Prompt};
 pub use reply::{Delta, ReplyParser};
 pub use stops::Stops;
 pub use tokenizer::Tokenizer;
@@ -38,14 +41,16 @@ pub use vocabulary::{Markers, Vocabulary};
 pub struct Codec {
     pub vocabulary: Arc<Vocabulary>,
     pub tokenizer: Arc<Tokenizer>,
+    pictures: PictureReader,
     grammars: OnceLock<ParserFactory>,
 }
 
 impl Codec {
-    pub fn new(vocabulary: Arc<Vocabulary>) -> Result<Self> {
+    pub fn new(vocabulary: Arc<Vocabulary>, pictures: PictureReader) -> Result<Self> {
         Ok(Self {
             tokenizer: Arc::new(Tokenizer::new(&vocabulary)?),
             vocabulary,
+            pictures,
             grammars: OnceLock::new(),
         })
     }

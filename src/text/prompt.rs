@@ -4,7 +4,6 @@ use std::fmt;
 
 use anyhow::Result;
 use serde::de::{Deserializer, MapAccess, Visitor};
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -12,9 +11,10 @@ use super::json::mend_surrogates;
 use super::python_json::compact;
 use super::reply::Channel;
 use super::{
-    Call, Codec, Conversation, Delta, Markers, Message, ReplyParser, ResponseFormat, Role,
-    ToolChoice, Turn, cut, invalid,
+    Call, Codec, Conversation, Delta, Markers, Message, Part, PlacedPicture, Prompt, ReplyParser,
+    ResponseFormat, Role, ToolChoice, Turn, cut, invalid,
 };
+use crate::pictures::{Picture, PictureFile};
 
 // The fixed texts are part of the format: the model was trained on exactly these.
 const TOOLS: &str = "# Tools\nHere are the available tools, described in JSONSchema.\n\n";
@@ -33,13 +33,6 @@ const SCHEMA: &str = "The JSON data must match the following schema:\n";
 
 /// Four times what ordinary text takes. More than this is refused without being encoded.
 const MOST_BYTES_PER_TOKEN: usize = 16;
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Prompt {
-    pub ids: Vec<u32>,
-    /// Positions that later prompts are likely to share, the most valuable first.
-    pub boundaries: Vec<usize>,
-}
 
 #[derive(Debug)]
 pub struct TooLong {
@@ -157,8 +150,15 @@ impl Codec {
         let before_notes = (out.ids.len() > after_messages).then_some(after_messages);
         out.open("message", &[("role", "assistant")])?;
         out.open(if effort.thinks() { "think" } else { "response" }, &[])?;
-        let boundaries = before_notes.into_iter().chain(preamble).chain(starts.into_iter().rev());
-        Ok(Prompt { ids: out.ids, boundaries: boundaries.collect() })
+        // Another question may follow the same picture.
+        let after_pictures = out.pictures.iter().rev().map(|placed| placed.rows.end + 1);
+        let boundaries = before_notes.into_iter().chain(after_pictures).chain(preamble);
+        let boundaries = boundaries.chain(starts.into_iter().rev()).collect();
+        Ok(Prompt { ids: out.ids, boundaries, pictures: out.pictures })
+    }
+
+    pub fn read_picture(&self, file: &PictureFile) -> Result<Picture> {
+        self.pictures.read(file).map_err(|error| invalid(&file.name, error.to_string()))
     }
 
     fn writer(&self, context: usize) -> Result<Writer<'_>> {
@@ -166,6 +166,7 @@ impl Codec {
             codec: self,
             markers: self.vocabulary.markers()?,
             ids: Vec::new(),
+            pictures: Vec::new(),
             budget: Budget { context, bytes: 0 },
         })
     }
@@ -232,6 +233,7 @@ struct Writer<'a> {
     codec: &'a Codec,
     markers: Markers,
     ids: Vec<u32>,
+    pictures: Vec<PlacedPicture>,
     budget: Budget,
 }
 
@@ -242,6 +244,26 @@ impl Writer<'_> {
             self.budget.spend("", self.ids.len())?;
             self.codec.tokenizer.encode_part(part, &mut self.ids)?;
         }
+        Ok(())
+    }
+
+    /// A picture that could not fit is refused before it is decoded.
+    fn picture(&mut self, file: &PictureFile) -> Result<()> {
+        let tokens = self.codec.pictures.tokens(file);
+        let tokens =
+            self.ids.len() + tokens.map_err(|error| invalid(&file.name, error.to_string()))?;
+        let context = self.budget.context;
+        anyhow::ensure!(tokens <= context, TooLong { tokens, at_least: true, context });
+        let [begin, content, pad, end] = self.codec.vocabulary.media_markers()?;
+        let picture = self.codec.read_picture(file)?;
+        let start = self.ids.len();
+        self.ids.push(begin);
+        self.text(&format!("image {}", picture.size))?;
+        self.ids.push(content);
+        let rows = self.ids.len()..self.ids.len() + picture.tokens();
+        self.ids.resize(rows.end, pad);
+        self.ids.push(end);
+        self.pictures.push(PlacedPicture { picture, start, rows });
         Ok(())
     }
 
@@ -265,27 +287,31 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn element(
-        &mut self,
-        tag: &str,
-        attributes: &[(&str, &str)],
-        parts: &[impl AsRef<str>],
-    ) -> Result<()> {
+    fn element(&mut self, tag: &str, attributes: &[(&str, &str)], text: &str) -> Result<()> {
+        self.open(tag, attributes)?;
+        self.text(text)?;
+        self.close(tag)
+    }
+
+    fn content(&mut self, tag: &str, attributes: &[(&str, &str)], parts: &[Part]) -> Result<()> {
         self.open(tag, attributes)?;
         for part in parts {
-            self.text(part.as_ref())?;
+            match part {
+                Part::Text(text) => self.text(text)?,
+                Part::Picture(file) => self.picture(file)?,
+            }
         }
         self.close(tag)
     }
 
-    fn message(&mut self, attributes: &[(&str, &str)], parts: &[impl AsRef<str>]) -> Result<()> {
-        self.element("message", attributes, parts)?;
+    fn message(&mut self, attributes: &[(&str, &str)], parts: &[Part]) -> Result<()> {
+        self.content("message", attributes, parts)?;
         self.ids.push(self.markers.end);
         Ok(())
     }
 
     fn note(&mut self, kind: &str, text: &str) -> Result<()> {
-        self.message(&[("role", "system"), ("type", kind)], &[text])
+        self.message(&[("role", "system"), ("type", kind)], &[Part::Text(text.into())])
     }
 
     fn plain(&mut self, role: &str, message: &Message) -> Result<()> {
@@ -300,9 +326,9 @@ impl Writer<'_> {
             return Ok(());
         }
         if thinking {
-            self.element("think", &[], &[&turn.reasoning])?;
+            self.element("think", &[], &turn.reasoning)?;
         }
-        self.element("response", &[], &message.content)?;
+        self.content("response", &[], &message.content)?;
         if !turn.calls.is_empty() {
             self.open("tools", &[])?;
             for (call, index) in turn.calls.iter().zip(1..) {
@@ -323,12 +349,12 @@ impl Writer<'_> {
         match parser.deserialize_map(Members).and_then(|members| parser.end().map(|()| members)) {
             Ok(members) => {
                 for (key, kind, value) in &members {
-                    self.element("argument", &[("key", key), ("type", kind)], &[value])?;
+                    self.element("argument", &[("key", key), ("type", kind)], value)?;
                 }
                 Ok(())
             }
             Err(_) if arguments.is_empty() => Ok(()),
-            Err(_) => self.element("json", &[("type", "object")], &[arguments]),
+            Err(_) => self.element("json", &[("type", "object")], arguments),
         }
     }
 

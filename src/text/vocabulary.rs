@@ -96,18 +96,26 @@ impl Vocabulary {
     }
 
     pub fn markers(&self) -> Result<Markers> {
-        let find = |name: &str| {
+        let [open, close, sep, end] =
+            self.find_controls(["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"], "chat")?;
+        Ok(Markers { open, close, sep, end })
+    }
+
+    /// The control tokens of a picture, in the order in which they come.
+    pub fn media_markers(&self) -> Result<[u32; 4]> {
+        let names = ["<|media_begin|>", "<|media_content|>", "<|media_pad|>", "<|media_end|>"];
+        self.find_controls(names, "a picture")
+    }
+
+    fn find_controls(&self, names: [&str; 4], purpose: &str) -> Result<[u32; 4]> {
+        let mut ids = [0; 4];
+        for (id, name) in ids.iter_mut().zip(names) {
             let found = self.controls().find(|(_, spelling)| *spelling == name.as_bytes());
-            found.map(|(id, _)| id).with_context(|| {
-                format!("tokenizer_config.json does not name {name}, which chat needs.\nRestore it from the model's release.")
-            })
-        };
-        Ok(Markers {
-            open: find("<|open|>")?,
-            close: find("<|close|>")?,
-            sep: find("<|sep|>")?,
-            end: find("<|end_of_msg|>")?,
-        })
+            *id = found.map(|(id, _)| id).with_context(|| {
+                format!("tokenizer_config.json does not name {name}, which {purpose} needs.\nRestore it from the model's release.")
+            })?;
+        }
+        Ok(ids)
     }
 
     pub fn is_stop(&self, id: u32) -> bool {

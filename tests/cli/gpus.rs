@@ -28,7 +28,10 @@ fn gpu_by_name_is_tried_once_and_gives_the_cpus_hash_however_slow() {
     let fixture = Fixture::empty();
     let hash_and_notes = |device| super::cards::hash_and_notes(&mut run(&fixture, DRIVER, device));
     let (expected, notes) = hash_and_notes("auto");
-    assert!(notes.contains("[device] cpu") && doctor(&fixture, DRIVER)["trial"].is_null(), "{notes}");
+    assert!(
+        notes.contains("[device] cpu") && doctor(&fixture, DRIVER)["trial"].is_null(),
+        "{notes}"
+    );
     for (device, is_first) in [("mps", true), ("metal", false), ("gpu", false), ("gpu:0", false)] {
         let (found, notes) = hash_and_notes(device);
         assert!(found == expected && notes.contains("[device] gpu:0, llvmpipe"), "{notes}");

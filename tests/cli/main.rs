@@ -9,6 +9,7 @@ mod drafts;
 mod drives;
 mod gpus;
 mod jobs;
+mod pictures;
 mod place;
 mod refusals;
 mod run;

@@ -12,7 +12,7 @@ use super::*;
 
 const FOLDER: &str = "hub/models--moonshotai--Kimi-K3";
 
-/// The snapshot has every shard of text weights, and a config that is not the release's to the byte.
+/// The snapshot has every shard, and a config that is not the release's to the byte.
 fn write_snapshot(fixture: &Fixture) -> PathBuf {
     let folder = fixture.path(FOLDER);
     let snapshot = folder.join("snapshots/f831ab66814297da540d832a5235f8e904f29d06");
@@ -42,10 +42,11 @@ fn k3_under_a_later_commit_needs_no_weights_downloaded_and_setup_offers_its_draf
     let plan = setup(&["--full", "--dry-run"]);
     let bytes_of = |label: &str| {
         let line = plan.lines().find(|line| line.trim().starts_with(label)).expect(&plan);
-        line.split_whitespace().nth_back(1).unwrap()
+        line.split_whitespace().nth_back(1).unwrap().parse::<u64>().unwrap()
     };
-    assert_eq!(bytes_of("Experts"), "0");
-    assert_eq!(bytes_of("To copy"), bytes_of("Trunk"));
+    assert_eq!(bytes_of("Experts"), 0);
+    assert_eq!(bytes_of("Vision"), 894_717_952);
+    assert_eq!(bytes_of("To copy"), bytes_of("Trunk") + bytes_of("Vision"));
     assert_eq!(bytes_of("To download"), bytes_of("Drafters"));
 
     for name in ["tiktoken.model", "tokenizer_config.json"] {
@@ -55,4 +56,8 @@ fn k3_under_a_later_commit_needs_no_weights_downloaded_and_setup_offers_its_draf
     assert!(adopted.contains("Nothing needs") && adopted.contains("--include-dspark"), "{adopted}");
     let plan = setup(&["--include-dspark", "--dry-run"]);
     assert!(plan.contains("Kimi-K3-DSpark: 7.1 GB, into"), "{plan}");
+
+    fs::remove_file(snapshot.join("model-00096-of-000096.safetensors")).unwrap();
+    let plan = setup(&[]);
+    assert!(plan.contains("Only its vision") && plan.contains("894.7 MB, into"), "{plan}");
 }

@@ -10,7 +10,7 @@ use super::json::{
 };
 use super::messages::message;
 use super::tools::{Choice, Tool, declarations};
-use crate::text::{Conversation, Effort, ResponseFormat, ToolChoice, invalid};
+use crate::text::{Conversation, Effort, Part, ResponseFormat, ToolChoice, invalid};
 
 /// The limit on all tools together, and on a response format.
 const LARGEST_SCHEMA_BYTES: usize = 1 << 20;
@@ -34,7 +34,13 @@ pub fn conversation(body: &Value, effort: Effort) -> Result<Conversation> {
     let mut messages = Vec::new();
     for (index, value) in body["messages"].as_array().into_iter().flatten().enumerate() {
         let name_place = |error| within(&format!("messages[{index}]"), error);
-        messages.push(message(value).map_err(name_place)?);
+        let mut message = message(value).map_err(name_place)?;
+        for (place, part) in message.content.iter_mut().enumerate() {
+            if let Part::Picture(file) = part {
+                file.name = format!("messages[{index}].content[{place}]");
+            }
+        }
+        messages.push(message);
     }
     let conversation = Conversation {
         messages,

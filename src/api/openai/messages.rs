@@ -4,9 +4,10 @@ use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::data_url;
 use super::json::{Deferred, Json, JsonArray, List, Object, Text, first_of, read};
 use super::tools::{Tool, ToolCall, call_json, declarations};
-use crate::text::{Message, Role, Turn, invalid};
+use crate::text::{Message, Part, Role, Turn, invalid};
 
 /// These would change the answer, so they may only be null or false.
 const UNSUPPORTED: [&str; 4] = ["partial", "prefix", "function_call", "audio"];
@@ -94,24 +95,24 @@ fn non_empty(text: Option<Text>) -> Option<Text> {
 }
 
 #[derive(Deserialize)]
-#[serde(try_from = "JsonArray<Part>")]
-struct Content(Vec<String>);
+#[serde(try_from = "JsonArray<ContentPart>")]
+struct Content(Vec<Part>);
 
-impl TryFrom<JsonArray<Part>> for Content {
+impl TryFrom<JsonArray<ContentPart>> for Content {
     type Error = &'static str;
 
-    fn try_from(content: JsonArray<Part>) -> Result<Self, Self::Error> {
+    fn try_from(content: JsonArray<ContentPart>) -> Result<Self, Self::Error> {
         match content {
-            Json::String(text) => Ok(Self(vec![text])),
+            Json::String(text) => Ok(Self(vec![Part::Text(text)])),
             Json::Array(parts) => Ok(Self(parts.into_iter().map(|part| part.0).collect())),
-            _ => Err("must be a string or an array of text parts."),
+            _ => Err("must be a string or an array of parts."),
         }
     }
 }
 
 #[derive(Deserialize)]
 #[serde(try_from = "Json<PartFields>")]
-struct Part(String);
+struct ContentPart(Part);
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -119,24 +120,53 @@ struct PartFields {
     r#type: Json,
     text: Option<Deferred<Text>>,
     refusal: Option<Deferred<Text>>,
+    image_url: Json<UrlFields>,
 }
 
-impl TryFrom<Json<PartFields>> for Part {
+#[derive(Deserialize)]
+struct UrlFields {
+    #[serde(default)]
+    url: Json,
+}
+
+impl TryFrom<Json<PartFields>> for ContentPart {
     type Error = anyhow::Error;
 
     fn try_from(part: Json<PartFields>) -> Result<Self> {
         let fields = match part {
-            Json::String(text) => return Ok(Self(text)),
+            Json::String(text) => return Ok(Self(Part::Text(text))),
             Json::Object(fields) => fields,
             _ => PartFields::default(),
         };
         let (key, text) = match fields.r#type.as_str() {
             Some("text" | "input_text" | "output_text") => ("text", fields.text),
             Some("refusal") => ("refusal", fields.refusal),
-            _ => bail!("is not a text part, and only text is supported."),
+            Some("image_url") => return picture(fields.image_url).map(Self),
+            _ => {
+                bail!("is neither a text part nor an `image_url` part, and no other is supported.")
+            }
         };
         let (_, text) = first_of([(key, text)])?.ok_or_else(|| invalid(key, "is missing."))?;
-        Ok(Self(text.0))
+        Ok(Self(Part::Text(text.0)))
+    }
+}
+
+/// Some clients give the URL itself in place of the object that holds it.
+fn picture(image_url: Json<UrlFields>) -> Result<Part> {
+    match image_url {
+        Json::String(url) | Json::Object(UrlFields { url: Json::String(url) }) => {
+            data_url::read(&url).map(Part::Picture)
+        }
+        _ => Err(invalid("image_url.url", "is missing or not a string.")),
+    }
+}
+
+fn part_json(part: &Part) -> Value {
+    match part {
+        Part::Text(text) => json!({ "type": "text", "text": text }),
+        Part::Picture(file) => {
+            json!({ "type": "image_url", "image_url": { "url": data_url::write(file) } })
+        }
     }
 }
 
@@ -152,8 +182,8 @@ pub fn message_json(Message { role, name, content }: &Message) -> Value {
         Role::Tool(id) => json!({ "role": "tool", "tool_call_id": id }),
     };
     message["content"] = match &content[..] {
-        [only] => only.as_str().into(),
-        parts => parts.iter().map(|text| json!({ "type": "text", "text": text })).collect(),
+        [Part::Text(only)] => only.as_str().into(),
+        parts => parts.iter().map(part_json).collect(),
     };
     if !name.is_empty() {
         message["name"] = name.as_str().into();

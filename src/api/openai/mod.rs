@@ -2,6 +2,7 @@
 
 mod batch;
 mod chat;
+mod data_url;
 mod json;
 mod messages;
 mod prompts;

@@ -64,7 +64,7 @@ impl Intake {
                 tokens <= self.context,
                 TooLong { tokens, at_least: false, context: self.context }
             );
-            prompts.push(Prompt { ids, boundaries: Vec::new() });
+            prompts.push(Prompt::raw(ids));
         }
         Ok(prompts)
     }

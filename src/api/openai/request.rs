@@ -146,6 +146,6 @@ fn memo_key(
         (request.mode, max_new, choices, sampling, stops, scores, echo, thinking_budget, calls);
     let hash =
         Sha256::new_with_prefix(format!("{shape:?}"))
-            .chain_update(bytemuck::cast_slice::<_, u8>(&request.prompt.ids));
+            .chain_update(bytemuck::cast_slice::<_, u8>(&request.prompt.keys()));
     Some(hash.finalize().into())
 }

@@ -120,6 +120,11 @@ pub enum EventForm {
         #[serde(with = "as_bits")]
         done: f64,
     },
+    Picture {
+        number: usize,
+        #[serde(with = "as_bits")]
+        done: f64,
+    },
     PromptScore(#[serde(with = "as_bits")] Score),
     Checked(Drafts),
     Output(#[serde(with = "OutputForm")] Output),

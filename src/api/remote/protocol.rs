@@ -14,12 +14,13 @@ use super::encoding::{EventForm, SentTask, StatusForm};
 use crate::checkpoint::hex;
 use crate::compute::ARITHMETIC_VERSION;
 use crate::engine::{Event, Opened, Options, Planned, Status, Stop};
+use crate::plan::picture_pace::PicturePace;
 use crate::store::drives::real_path;
 use crate::store::experts::DriveReport;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Raise it with any change to a message, or to a type that one carries.
-const PROTOCOL: u64 = 1;
+const PROTOCOL: u64 = 2;
 
 /// The one line that every version can read, so its fields never change.
 #[derive(Serialize, Deserialize)]
@@ -65,6 +66,7 @@ pub struct Description {
     pub saves_states_on_disk: bool,
     /// The memory that its plan sets aside for the lines that a job has in flight.
     pub job_bytes: usize,
+    pub picture_pace: Option<PicturePace>,
 }
 
 /// A flag that shapes the engine, and its value.

@@ -57,6 +57,9 @@ pub(super) fn write(output: &Output) -> Result<()> {
             link(&resident(&group[0]), &resident(tensor))?;
         }
     }
+    for tensor in synth.vision_tensors() {
+        output.write(&resident(&tensor), &[], &[tensor])?;
+    }
     let name = |index| format!("{EXPERTS}/{}", expert_file_name(config.expert_at(index)));
     for index in 0..synth.distinct_experts() {
         let id = config.expert_at(index);

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use super::deltafin::{EXPERTS, META, RESIDENT};
 use super::locate::CONFIG;
 use super::tensors::{self, Tensor};
+use super::vision::{self, PREPROCESSOR, VisionConfig};
 use super::{Config, meta_directory};
 use crate::os::system::{free_disk_bytes, show_bytes};
 use crate::os::{remove_abandoned_parts, write_atomically};
@@ -73,13 +74,24 @@ pub struct Synth {
     seed: u64,
     layout: Layout,
     linked: bool,
+    vision: Option<VisionConfig>,
+    /// The `media_proc_cfg` of a checkpoint that sees.
+    preprocessor: Value,
 }
 
 impl Synth {
     /// `document` is a whole `config.json`, which `source` names in errors.
     pub fn new(document: Value, source: &Path, seed: u64, layout: Layout) -> Result<Self> {
         let config = Config::from_document(&document, source)?;
-        Ok(Self { config, document, seed, layout, linked: false })
+        Ok(Self {
+            config,
+            document,
+            seed,
+            layout,
+            linked: false,
+            vision: None,
+            preprocessor: Value::Null,
+        })
     }
 
     /// Makes only a limited number of distinct files, and hard-links the other names to them.
@@ -87,17 +99,35 @@ impl Synth {
         Self { layout: Layout::Deltafin, linked: true, ..self }
     }
 
+    /// Adds what pictures need. A `media_proc_cfg` in the config overrides the release's settings.
+    pub fn seeing(mut self) -> Result<Self> {
+        let vision = VisionConfig::from_document(&self.document).map_err(|error| {
+            anyhow!("the config cannot see: {error:#}.\nCorrect it, or leave out --vision.")
+        })?;
+        let mut preprocessor = vision::released_settings();
+        let own = self.document.as_object_mut().and_then(|all| all.shift_remove("media_proc_cfg"));
+        for (name, value) in own.iter().flat_map(Value::as_object).flatten() {
+            preprocessor[name] = value.clone();
+        }
+        Ok(Self { vision: Some(vision), preprocessor, ..self })
+    }
+
+    fn vision_tensors(&self) -> Vec<Tensor> {
+        self.vision.iter().flat_map(vision::tensors::all).collect()
+    }
+
     /// The size of all distinct tensors.
     pub fn bytes(&self) -> u64 {
         let size = |tensor: &Tensor| tensor.bytes() as u128;
         let expert: u128 = tensors::expert(&self.config, 0, 0).iter().map(size).sum();
         let trunk: u128 = self.trunk_groups().iter().map(|group| size(&group[0])).sum();
-        (trunk + self.distinct_experts() as u128 * expert).try_into().unwrap_or(u64::MAX)
+        let vision: u128 = self.vision_tensors().iter().map(size).sum();
+        (trunk + vision + self.distinct_experts() as u128 * expert).try_into().unwrap_or(u64::MAX)
     }
 
     /// Tells `progress` each number of tensor bytes written.
     pub fn write(&self, directory: &Path, progress: impl Fn(u64)) -> Result<()> {
-        let tokenizer = vocabulary::files(self.config.vocab_size)?;
+        let tokenizer = vocabulary::files(self.config.vocab_size, self.vision.is_some())?;
         self.claim(directory)?;
         let output = Output { synth: self, directory, progress: &progress };
         let marker = json!({ "version": 1, "seed": self.seed });
@@ -106,6 +136,10 @@ impl Synth {
             Layout::Shards => shards::write(&output).map(|()| ".")?,
             Layout::Deltafin => files::write(&output).map(|()| META)?,
         };
+        if self.vision.is_some() {
+            let text = format!("{:#}", json!({ "media_proc_cfg": self.preprocessor }));
+            output.write(&format!("{meta}/{PREPROCESSOR}"), text.as_bytes(), &[])?;
+        }
         // The config comes last, so that an unfinished checkpoint never opens.
         let texts = tokenizer.into_iter().chain([(CONFIG, format!("{:#}", self.document))]);
         for (name, text) in texts {
@@ -142,7 +176,8 @@ impl Synth {
         if old.is_empty() {
             return Ok(());
         }
-        let stale = [meta_directory(directory).join(CONFIG)].into_iter().chain(old);
+        let settings = [CONFIG, PREPROCESSOR].map(|name| meta_directory(directory).join(name));
+        let stale = settings.into_iter().chain(old);
         for path in stale.filter(|path| path.exists()) {
             fs::remove_file(path).map_err(failed)?;
         }

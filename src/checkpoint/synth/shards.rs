@@ -9,14 +9,16 @@ use serde_json::{Map, json};
 use super::Output;
 use crate::checkpoint::Config;
 use crate::checkpoint::tensors::{self, Tensor};
+use crate::checkpoint::vision::{self, VisionConfig};
 
 pub(super) fn write(output: &Output) -> Result<()> {
     let config = &output.synth.config;
-    let count = config.num_hidden_layers + 1;
+    let vision = output.synth.vision.as_ref();
+    let count = config.num_hidden_layers + 1 + if vision.is_some() { 2 } else { 0 };
     let mut weight_map = Map::new();
     for shard in 0..count {
         let name = shard_name(shard, count);
-        let tensors = shard_tensors(config, shard);
+        let tensors = shard_tensors(config, vision, shard);
         output.write(&name, &header(&tensors)?, &tensors)?;
         weight_map.extend(tensors.into_iter().map(|tensor| (tensor.name, name.clone().into())));
     }
@@ -29,8 +31,12 @@ fn shard_name(shard: usize, count: usize) -> String {
     format!("model-{:05}-of-{count:06}.safetensors", shard + 1)
 }
 
-/// A shard for each layer, then one for the ends; the widest type first, then by name.
-pub fn shard_tensors(config: &Config, shard: usize) -> Vec<Tensor> {
+/// A shard for each layer, one for the ends, and two for vision; the widest type first, then by name.
+pub fn shard_tensors(config: &Config, vision: Option<&VisionConfig>, shard: usize) -> Vec<Tensor> {
+    if let Some(after_text) = shard.checked_sub(config.num_hidden_layers + 1) {
+        let mut shards = vision.into_iter().flat_map(vision::tensors::shards);
+        return shards.nth(after_text).unwrap_or_default();
+    }
     let mut tensors = if shard < config.num_hidden_layers {
         tensors::layer(config, shard)
     } else {

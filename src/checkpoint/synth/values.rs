@@ -5,6 +5,7 @@ use rayon::prelude::*;
 use safetensors::Dtype;
 
 use crate::checkpoint::tensors::Tensor;
+use crate::checkpoint::vision::PATCH_VALUES;
 
 /// Elements that one thread makes at a time. A multiple of eight, so pieces start on whole words.
 const PIECE_ELEMENTS: usize = 1 << 16;
@@ -108,6 +109,16 @@ fn gain_and_offset(tensor: &Tensor) -> (f64, f64) {
         "e_score_correction_bias" => (0.05, 0.0),
         name if name.ends_with("conv1d") => (0.7, 0.0),
         name if name.ends_with("norm") => (0.25, 1.0),
+        // All that the tower adds to its running sum is faint, which makes the epsilon of its norms visible.
+        "norm0" | "norm1" => (0.25, 1.0),
+        "pos_emb" => (0.014, 0.0),
+        "proj" => (0.028 / (PATCH_VALUES as f64).sqrt(), 0.0),
+        "wqkv" => matrix(1.75),
+        "wo" | "fc1" => matrix(0.007),
+        "fc0" => matrix(2.1),
+        // The projector's two matrices.
+        "0" => matrix(2.1),
+        "2" => matrix(0.028),
         "gate_proj" | "q_b_proj" | "lm_head" => matrix(2.8),
         "up_proj" => matrix(5.6),
         "down_proj" => matrix(0.175),

@@ -8,10 +8,14 @@ use serde_json::{Map, Value, json};
 const CONTROL_IDS: usize = 256;
 const CONTROL_NAMES: [&str; 6] =
     ["[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>"];
+const MEDIA_NAMES: [&str; 4] =
+    ["<|media_begin|>", "<|media_content|>", "<|media_end|>", "<|media_pad|>"];
+/// Their place among the control ids, as in the release.
+const FIRST_MEDIA: usize = 18;
 const PRINTABLE: usize = 95;
 
 /// Each file's name and text. The tokens are all bytes, then printable pairs, triples and so on.
-pub fn files(vocab_size: usize) -> Result<[(&'static str, String); 3]> {
+pub fn files(vocab_size: usize, sees: bool) -> Result<[(&'static str, String); 3]> {
     ensure!(
         vocab_size >= 256 + CONTROL_IDS,
         "vocab_size is {vocab_size}, too few for all bytes and the control tokens.\nSet it to 512 or more."
@@ -25,8 +29,10 @@ pub fn files(vocab_size: usize) -> Result<[(&'static str, String); 3]> {
     });
     let tokens = bytes.chain(words).take(ordinary).enumerate();
     let ranks = tokens.map(|(rank, token)| format!("{} {rank}\n", BASE64_STANDARD.encode(token)));
+    let media = (ordinary + FIRST_MEDIA..).zip(MEDIA_NAMES).filter(|_| sees);
     let names = (ordinary..)
         .zip(CONTROL_NAMES)
+        .chain(media)
         .map(|(id, name)| (id.to_string(), json!({ "content": name })));
     Ok([
         ("tiktoken.model", ranks.collect()),

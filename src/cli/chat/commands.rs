@@ -5,13 +5,17 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Chat;
+use super::transcript::LARGEST_BYTES;
+use crate::cli::attachment;
 use crate::cli::terminal::say;
-use crate::text::{Effort, Message, Role};
+use crate::os::system::show_bytes;
+use crate::plan::picture_pace::describe;
+use crate::text::{Effort, Message, Part, Role};
 
 const HELP: &str = "\
 /system [TEXT]   show or set the system prompt; `/system off` removes it
 /effort [LEVEL]  show or set the thinking: none, low, high or max
-/file PATH       add a text file to your next message
+/file PATH       add a picture or a text file to your next message
 /save PATH       write the conversation to a file
 /load PATH       go on from such a file
 /load [N]        list the earlier chats and go on from the latest, or from number N
@@ -43,7 +47,7 @@ impl Chat<'_> {
             }
             ("quit" | "exit" | "bye", _) => return Ok(Next::Quit),
             ("system", "") if has_system => {
-                format!("the system prompt is: {}", messages[0].content.concat())
+                format!("the system prompt is: {}", messages[0].text())
             }
             ("system", "") => "there is no system prompt".into(),
             ("system", text) => {
@@ -108,17 +112,32 @@ impl Chat<'_> {
     }
 
     fn attach(&mut self, path: PathBuf) -> Result<String> {
-        let text = self.flags.text.reader().file(&path)?;
-        ensure!(
-            !text.trim().is_empty(),
-            "{} is empty.\nCheck that it is the right file.",
-            path.display()
-        );
+        let part = attachment::read(&path, self.flags.text.reader())?;
+        let tokens = match &part {
+            Part::Text(text) => self.codec.encode_raw(text, self.context)?.len(),
+            Part::Picture(file) => {
+                self.check_room_for(file.bytes.len())?;
+                let picture = self.codec.read_picture(file)?;
+                say(&format!("[picture] {}", describe(&picture, self.picture_pace.as_ref())));
+                picture.tokens()
+            }
+        };
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let part = format!("<file name=\"{name}\">\n{}\n</file>\n\n", text.trim_end_matches('\n'));
-        let tokens = self.codec.encode_raw(&part, self.context)?.len();
         self.attachments.push(part);
         Ok(format!("{name} ({tokens} tokens) goes with your next message"))
+    }
+
+    /// A kept conversation holds its pictures, and must be small enough to be loaded again.
+    fn check_room_for(&self, picture_bytes: usize) -> Result<()> {
+        let sent = self.conversation.messages.iter().flat_map(|message| &message.content);
+        let pictures = sent.chain(&self.attachments).filter_map(Part::picture);
+        let bytes = picture_bytes + pictures.map(|file| file.bytes.len()).sum::<usize>();
+        ensure!(
+            bytes as u64 <= LARGEST_BYTES / 2,
+            "the pictures of this conversation would pass the limit of {}.\nBegin another with /reset.",
+            show_bytes(LARGEST_BYTES / 2)
+        );
+        Ok(())
     }
 }
 

@@ -73,7 +73,7 @@ impl Chat<'_> {
         };
         let question = kept.messages.iter().find(|message| message.role == Role::User);
         // Attached files come before the typed text.
-        let typed = question.and_then(|question| question.content.last());
+        let typed = question.and_then(|question| question.content.last()?.text());
         let words = typed.into_iter().flat_map(|text| text.split_whitespace());
         let start = Vec::from_iter(words.take(PREVIEW_CHARACTERS)).join(" ");
         format!("{} messages: {start:.PREVIEW_CHARACTERS$}", kept.messages.len())

@@ -8,7 +8,6 @@ mod transcript;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -23,11 +22,13 @@ use super::sharing::{self, SharingFlags, Source};
 use super::terminal::say;
 use super::text_flags::TextFlags;
 use crate::api::Client;
+use crate::bench::forecast::picture_pace;
 use crate::checkpoint::Config;
 use crate::engine::{Answer, Event, Finish, Generation, Keeping, Run, Service};
 use crate::os::create_private_dir;
 use crate::os::system::{self, show_bytes};
-use crate::text::{Codec, Conversation, Message, Role, Turn};
+use crate::plan::picture_pace::PicturePace;
+use crate::text::{Codec, Conversation, Message, Part, Role, Turn};
 use archive::Archive;
 use commands::Next;
 use input::{Entry, Input};
@@ -58,7 +59,8 @@ struct Chat<'a> {
     context: usize,
     conversation: Conversation,
     /// Files that go with the next message.
-    attachments: Vec<String>,
+    attachments: Vec<Part>,
+    picture_pace: Option<PicturePace>,
     archive: Option<Archive>,
     /// The kept conversations, as `/load` last numbered them.
     listed: Vec<PathBuf>,
@@ -82,7 +84,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     let system = flags.reply.system.iter().map(|text| Message::new(Role::System, text));
     let mut chat = Chat {
         flags,
-        codec: Codec::new(Arc::clone(&opened.vocabulary))?,
+        codec: opened.codec()?,
         context: 0,
         config,
         conversation: Conversation {
@@ -91,6 +93,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
             ..Conversation::default()
         },
         attachments: Vec::new(),
+        picture_pace: None,
         archive: private.clone().map(Archive::new),
         listed: Vec::new(),
         source: None,
@@ -103,11 +106,13 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
         Some(server) => {
             sharing::join(&server, opened.options.keeping)?;
             chat.context = server.description.setup.context;
+            chat.picture_pace = server.description.picture_pace.clone();
             Box::new(server)
         }
         None => {
             let planned = opened.plan(OWN_BYTES, false)?;
             chat.context = planned.summary().context;
+            chat.picture_pace = picture_pace(&planned);
             Box::new(Service::start(load(planned, spine)?)?)
         }
     };
@@ -162,7 +167,7 @@ impl Chat<'_> {
 
     /// A message that cannot be answered at all is not kept.
     fn ask(&mut self, text: String, client: &dyn Client, signals: &ChatSignals) -> Result<()> {
-        let content = self.attachments.drain(..).chain([text]).collect();
+        let content = self.attachments.drain(..).chain([Part::Text(text)]).collect();
         self.conversation.messages.push(Message { content, ..Message::new(Role::User, "") });
         let request = self.request().inspect_err(|_| drop(self.conversation.messages.pop()))?;
         self.keep();

@@ -14,6 +14,7 @@ use crate::text::{Codec, Conversation, Effort, Message, Role, Turn};
 
 const VERSION_KEY: &str = "millrace_chat";
 const VERSION: u64 = 1;
+pub const LARGEST_BYTES: u64 = 400_000_000;
 
 /// A file as this chat last read or wrote it.
 #[derive(Clone, PartialEq)]
@@ -41,7 +42,7 @@ impl Version {
 /// A saved conversation at `path` is kept under another name, unless it is `source`, from which this
 /// one has grown.
 pub fn save(path: &Path, conversation: &Conversation, source: Option<&Version>) -> Result<Version> {
-    let read = || TextFlags { encoding: None }.read_json(path);
+    let read = || TextFlags { encoding: None }.read_json_up_to(path, LARGEST_BYTES);
     ensure!(
         !path.exists() || read().is_ok_and(|old| old.get(VERSION_KEY).is_some()),
         "{} exists, and is not a saved conversation.\nChoose another name.",
@@ -83,7 +84,7 @@ pub fn render(conversation: &Conversation) -> String {
 /// Also takes a request's body or a bare list of messages. Ids that do not say what their message
 /// says are left out, so an edit of the text counts.
 pub fn load(path: &Path, text: &TextFlags, codec: &Codec, effort: Effort) -> Result<Conversation> {
-    let body = text.read_json(path)?;
+    let body = text.read_json_up_to(path, LARGEST_BYTES)?;
     let body = if body.is_array() { json!({ "messages": body }) } else { body };
     ensure!(
         body[VERSION_KEY].as_u64().is_none_or(|version| version <= VERSION),
@@ -102,11 +103,14 @@ pub fn load(path: &Path, text: &TextFlags, codec: &Codec, effort: Effort) -> Res
     {
         let ids = &stored["generated"]["ids"];
         let thinking = stored["generated"]["thinking"] == true;
+        let text = message.text();
+        let has_only_text = message.content.iter().all(|part| part.text().is_some());
         if let (Role::Assistant(turn), Ok(ids)) =
             (&mut message.role, serde_json::from_value::<Vec<u32>>(Value::clone(ids)))
         {
-            let own = codec.own_turn(&ids, thinking, &turn.reasoning, &message.content.concat());
-            turn.own_ids = own.filter(|_| turn.calls.is_empty()).map(|ids| (thinking, ids));
+            let own = codec.own_turn(&ids, thinking, &turn.reasoning, &text);
+            turn.own_ids =
+                own.filter(|_| turn.calls.is_empty() && has_only_text).map(|ids| (thinking, ids));
         }
     }
     Ok(Conversation { messages, effort: read.effort, ..Conversation::default() })

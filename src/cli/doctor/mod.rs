@@ -240,7 +240,7 @@ fn paris(install: &Install, locations: &Locations, findings: &mut Findings) -> R
     let is_k3 = has_size(&path, config.bytes) && hash_file(config, &path)? == config.hash;
     ensure!(is_k3, "this is not {K3}, so its answer is not known.\nLeave out --paris.");
     let request = Generation {
-        prompt: Prompt { ids: FRANCE.0.into(), boundaries: Vec::new() },
+        prompt: Prompt::raw(FRANCE.0.into()),
         max_new: Some(1),
         ..Generation::default()
     };

@@ -55,7 +55,8 @@ pub(super) fn verify(
         };
         let outcome = map.and_then(|map| {
             let check = Check { root: &root, drives: &install.drives, map: &map };
-            let outcome = (map.is_needed && check.is_complete()).then(|| check.run(&progress));
+            let outcome = ((map.is_needed || map.has_vision) && check.is_complete())
+                .then(|| check.run(&progress));
             incomplete += usize::from(map.is_needed && outcome.is_none());
             if let Some(outcome) = &outcome {
                 check.record(matches!(outcome, Ok((true, _))));

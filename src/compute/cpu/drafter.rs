@@ -21,24 +21,6 @@ impl DrafterOps for Cpu {
         gate
     }
 
-    fn rotate(&self, mut x: Rows, turns: &Rows, pairs_neighbours: bool) -> Rows {
-        let pairs = turns.width() / 2;
-        self.each_row(&mut x, |row, heads| {
-            for head in heads.chunks_exact_mut(2 * pairs) {
-                for (pair, [cos, sin]) in turns.row(row).as_chunks().0.iter().enumerate() {
-                    let [a, b] = if pairs_neighbours {
-                        [2 * pair, 2 * pair + 1]
-                    } else {
-                        [pair, pair + pairs]
-                    };
-                    [head[a], head[b]] =
-                        [head[a] * cos - head[b] * sin, head[b] * cos + head[a] * sin];
-                }
-            }
-        });
-        x
-    }
-
     fn attend_grouped(&self, queries: &Rows, pasts: &[Past<History>], shape: GroupedShape) -> Rows {
         let GroupedShape { heads, groups, head_dim } = shape;
         let scale = 1.0 / (head_dim as f32).sqrt();

@@ -12,6 +12,7 @@ mod rowwise;
 mod scratch;
 #[cfg(test)]
 mod tests;
+mod vision;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -336,6 +337,15 @@ impl Device for Cpu {
             |row, gate| rowwise::situ(gate, up.row(row), situ),
         );
         gate
+    }
+
+    fn rotate(&self, mut x: Rows, turns: &Rows, pairs_neighbours: bool) -> Rows {
+        self.each_row(
+            &mut x,
+            #[inline(always)]
+            |row, heads| rowwise::rotate(heads, turns.row(row), pairs_neighbours),
+        );
+        x
     }
 
     fn mix(&self, parts: &[&Rows], query: &Vec<f32>, epsilon: f32) -> Rows {

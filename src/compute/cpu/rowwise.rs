@@ -52,6 +52,18 @@ pub fn situ(gate: &mut [f32], up: &[f32], Situ { gate_beta, up_beta }: Situ) {
 }
 
 #[inline(always)]
+pub fn rotate(heads: &mut [f32], turns: &[f32], pairs_neighbours: bool) {
+    let pairs = turns.len() / 2;
+    for head in heads.chunks_exact_mut(2 * pairs) {
+        for (pair, [cos, sin]) in turns.as_chunks().0.iter().enumerate() {
+            let [a, b] =
+                if pairs_neighbours { [2 * pair, 2 * pair + 1] } else { [pair, pair + pairs] };
+            [head[a], head[b]] = [head[a] * cos - head[b] * sin, head[b] * cos + head[a] * sin];
+        }
+    }
+}
+
+#[inline(always)]
 pub fn mix(out: &mut [f32], parts: &[&[f32]], query: &[f32], epsilon: f32) {
     let mut weights = vec![0.0; parts.len()];
     for (score, part) in weights.iter_mut().zip(parts) {

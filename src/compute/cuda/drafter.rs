@@ -14,22 +14,6 @@ impl DrafterOps for Card {
         gate
     }
 
-    fn rotate(&self, mut x: Rows, turns: &Rows, pairs_neighbours: bool) -> Rows {
-        let count = x.values() / 2;
-        let heads = x.width / turns.width;
-        let pairs = turns.width / 2;
-        let arguments = arguments![
-            x.row_mut(0),
-            &turns.memory,
-            heads,
-            pairs,
-            usize::from(pairs_neighbours),
-            count
-        ];
-        self.driver.launch_over("rotate_pairs", count, arguments);
-        x
-    }
-
     fn attend_grouped(&self, queries: &Rows, pasts: &[Past<History>], shape: GroupedShape) -> Rows {
         let out = self.unset_rows(pasts.len(), queries.width);
         let tables = Tables::new(self, pasts, usize::MAX);

@@ -18,6 +18,7 @@ mod state;
 mod tests;
 mod transfer;
 mod trial;
+mod vision;
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
@@ -255,6 +256,22 @@ impl Device for Card {
         let arguments = arguments![gate.row_mut(0), &up.memory, gate_beta, up_beta, up.values()];
         self.driver.launch_over("situ", up.values(), arguments);
         gate
+    }
+
+    fn rotate(&self, mut x: Rows, turns: &Rows, pairs_neighbours: bool) -> Rows {
+        let count = x.values() / 2;
+        let heads = x.width / turns.width;
+        let pairs = turns.width / 2;
+        let arguments = arguments![
+            x.row_mut(0),
+            &turns.memory,
+            heads,
+            pairs,
+            usize::from(pairs_neighbours),
+            count
+        ];
+        self.driver.launch_over("rotate_pairs", count, arguments);
+        x
     }
 
     fn mix(&self, parts: &[&Rows], query: &Memory, epsilon: f32) -> Rows {

@@ -8,7 +8,7 @@ use crate::compute::random::Random;
 use crate::compute::testing::MadeUpExpert;
 use crate::compute::{
     Accelerator, Assignment, DeltaInputs, DeltaShape, DeltaWeights, Device, ExpertWork, Held,
-    IndexQueries, Kernels, Matrix, Past, Precision, Queries, Router, Routing, Situ,
+    IndexQueries, Kernels, Matrix, Past, Precision, Queries, Router, Routing, Situ, VisionOps,
 };
 
 const SITU: Situ = Situ { gate_beta: 4.0, up_beta: 25.0 };
@@ -85,7 +85,7 @@ struct Trial<'a, D> {
     results: Vec<(&'static str, Vec<u32>)>,
 }
 
-impl<'a, D: Device> Trial<'a, D> {
+impl<'a, D: VisionOps> Trial<'a, D> {
     fn run<'e>(
         d: &'a D,
         sizes: Sizes,
@@ -97,7 +97,8 @@ impl<'a, D: Device> Trial<'a, D> {
             trial.rowwise()?;
             trial.experts(expert)?;
             trial.delta_rule()?;
-            trial.attention()
+            trial.attention()?;
+            trial.vision()
         })?;
         Ok(trial.results)
     }
@@ -230,6 +231,28 @@ impl<'a, D: Device> Trial<'a, D> {
         }
         self.note_values("KDA's state", &d.export_delta(&state)?);
         self.note("KDA", &out)
+    }
+
+    fn vision(&mut self) -> Result<()> {
+        let d = self.d;
+        let Sizes { rows, width, head_dim, heads, taps, positions, .. } = self.sizes;
+        let x = self.tile(width);
+        self.note("an activation", &d.gelu_tanh(x))?;
+        // A head may be any multiple of four.
+        let head_dim = head_dim + 4 * (taps % 4);
+        let patches = positions + 1;
+        let mut table = d.patch_heads(heads, head_dim, patches);
+        for first in (0..patches).step_by(100) {
+            let count = 100.min(patches - first);
+            let [keys, values] = [heads * head_dim; 2].map(|width| self.rows(count, width));
+            let turns = self.rows(count, head_dim);
+            d.store_heads(table.borrowed_mut(), first, &d.rotate(keys, &turns, true), &values);
+        }
+        let queries = [rows, 1].map(|count| self.rows(count, heads * head_dim));
+        for out in d.attend_all(&queries.each_ref(), table.borrowed()) {
+            self.note("a picture's attention", &out)?;
+        }
+        Ok(())
     }
 
     fn attention(&mut self) -> Result<()> {

@@ -221,8 +221,7 @@ impl<L: Lanes> FloatLoops for L {
         );
     }
 
-    fn f32(&self, panel: F32Panel, x: Floats, sums: &mut [Sums]) {
-        sums.fill(Sums::default());
+    fn add_f32(&self, panel: F32Panel, x: Floats, sums: &mut [Sums]) {
         self.vectorize(
             #[inline(always)]
             move || add_product(*self, &panel, x, sums),

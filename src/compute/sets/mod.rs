@@ -38,7 +38,12 @@ pub trait IntegerLoops {
 /// Products of one panel with f32 activations, which overwrite `sums`; and KDA's recurrence.
 pub trait FloatLoops {
     fn bf16(&self, panel: &[Bf16Column], x: Floats, sums: &mut [Sums]);
-    fn f32(&self, panel: F32Panel, x: Floats, sums: &mut [Sums]);
+    fn f32(&self, panel: F32Panel, x: Floats, sums: &mut [Sums]) {
+        sums.fill(Sums::default());
+        self.add_f32(panel, x, sums);
+    }
+    /// Goes on from `sums` instead.
+    fn add_f32(&self, panel: F32Panel, x: Floats, sums: &mut [Sums]);
     fn mxfp4_exact(&self, panel: Mxfp4, x: Floats, sums: &mut [Sums]);
     /// Advances 32 value channels of a head's state, `[key][value]`, and returns their outputs.
     fn delta_step(&self, state: &mut [[f32; PANEL]], step: DeltaStep, v: &[f32; PANEL]) -> Sums;

@@ -29,9 +29,14 @@ fn integer_product(
     }
 }
 
-/// From +0, one fused multiply-add for each column in order.
+/// Starts from +0.
 fn float_product(x: Floats, sums: &mut [Sums], weight: impl Fn(usize, usize) -> f32) {
     sums.fill(Sums::default());
+    add_float_product(x, sums, weight);
+}
+
+/// One fused multiply-add for each column in order.
+fn add_float_product(x: Floats, sums: &mut [Sums], weight: impl Fn(usize, usize) -> f32) {
     for column in 0..x.columns {
         let weights: [f32; PANEL] = std::array::from_fn(|output| weight(output, column));
         for (row, sums) in sums.iter_mut().enumerate() {
@@ -65,8 +70,8 @@ impl FloatLoops for Scalar {
         float_product(x, sums, |row, column| panel[column].weight(row));
     }
 
-    fn f32(&self, panel: F32Panel, x: Floats, sums: &mut [Sums]) {
-        float_product(x, sums, |row, column| panel.values[column * panel.stride + row]);
+    fn add_f32(&self, panel: F32Panel, x: Floats, sums: &mut [Sums]) {
+        add_float_product(x, sums, |row, column| panel.values[column * panel.stride + row]);
     }
 
     fn mxfp4_exact(&self, panel: Mxfp4, x: Floats, sums: &mut [Sums]) {

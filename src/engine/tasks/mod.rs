@@ -8,7 +8,9 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use super::generator::Generator;
+use super::sight::picture_loads;
 use super::{Event, Finish, Generation, Labels, Scoring, Task, Work};
+use crate::checkpoint::vision::VisionPlaces;
 use crate::compute::Processor;
 use crate::model::Extension;
 use crate::plan::memory::MemoryPlan;
@@ -31,6 +33,7 @@ struct Scorer {
 
 pub struct Tasks {
     pub vocabulary: Arc<Vocabulary>,
+    vision: Arc<VisionPlaces>,
     generators: BTreeMap<StreamId, Generator>,
     scorers: HashMap<TaskId, Scorer>,
     /// Those that were closed while their texts were in a pass, which still has their rows.
@@ -40,9 +43,10 @@ pub struct Tasks {
 }
 
 impl Tasks {
-    pub fn new(vocabulary: Arc<Vocabulary>) -> Self {
+    pub fn new(vocabulary: Arc<Vocabulary>, vision: Arc<VisionPlaces>) -> Self {
         Self {
             vocabulary,
+            vision,
             generators: BTreeMap::new(),
             scorers: HashMap::new(),
             closed_scorers: HashMap::new(),
@@ -76,14 +80,19 @@ impl Tasks {
         scheduler: &mut Scheduler,
         memory: &MemoryPlan,
     ) -> Result<()> {
-        let context = memory.context(generation.load().other_bytes);
-        generation.check(memory.config(), context)?;
+        generation.check(memory.config(), memory.context(generation.load()))?;
+        let pictures = picture_loads(&self.vision, &generation.prompt, memory.tile_rows())?;
+        let context = memory.context(generation.load().with_pictures(&pictures));
+        ensure!(
+            generation.prompt.ids.len() <= context,
+            "too little memory for the pictures of this request.\nShrink them with --picture-tokens, or raise --memory."
+        );
         let generation = Arc::<Generation>::from(generation);
         let mut generators = Vec::new();
         let mut replayed = Vec::new();
         for choice in 0..=generation.more_choices {
             let mut generator =
-                Generator::new(task, choice, &generation, &self.vocabulary, context)?;
+                Generator::new(task, choice, &generation, &pictures, &self.vocabulary, context)?;
             generator.replay(|event| replayed.push((task, event)))?;
             generators.push(generator);
         }
@@ -169,7 +178,7 @@ impl Tasks {
     pub fn fit_into(&mut self, memory: &MemoryPlan) -> Vec<TaskId> {
         let mut too_long = Vec::new();
         for generator in self.generators.values_mut() {
-            let context = memory.context(generator.generation.load().other_bytes);
+            let context = memory.context(generator.load());
             generator.context = generator.context.min(context);
             too_long.extend((generator.ids.len() > context).then_some(generator.task));
         }
@@ -244,6 +253,12 @@ impl Tasks {
             let Scorer { texts, labels, .. } = self.scorer_of(text);
             labels.extend(extensions, *span, &texts[text.index][text.skipped..]);
         }
+    }
+
+    /// Tells the tasks that a span works for.
+    pub fn report(&mut self, span: &Span, event: &Event) {
+        let tasks = self.of_span(span);
+        self.events.extend(tasks.into_iter().map(|task| (task, event.clone())));
     }
 
     /// Tells the tasks whose prompts or texts are in a pass how far they have come.

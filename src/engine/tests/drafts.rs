@@ -14,7 +14,7 @@ use crate::engine::draft::{
     self, Chain, Context, DEEPEST, DraftCache, DraftSettings, Drafter, Footprint, Guess,
     NewPositions, Rule, Speculator, Target,
 };
-use crate::text::{Codec, Conversation, Effort, Guide, Message, ResponseFormat, Role};
+use crate::text::{Conversation, Effort, Guide, Message, ResponseFormat, Role};
 
 pub fn employ(
     engine: &mut Engine,
@@ -174,7 +174,7 @@ fn a_state_that_has_just_accepted_drafts_is_saved_whole_even_if_the_trunk_stream
 fn under_a_grammar_and_with_its_forced_tokens_as_drafts() {
     let model = write(miniature(), 1);
     let mut engine = load(model.path(), options(Precision::Int8));
-    let codec = Codec::new(Arc::clone(&engine.tasks.vocabulary)).unwrap();
+    let codec = engine.codec();
     let fields = json!({ "the_first_long_name": { "enum": ["alpha", "omega"] }, "another_long_name": { "type": "boolean" } });
     let schema = json!({ "type": "object", "properties": fields, "required": ["the_first_long_name", "another_long_name"], "additionalProperties": false });
     let ask = |effort: Effort| {

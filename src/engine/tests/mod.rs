@@ -7,6 +7,7 @@ mod faults;
 mod files;
 mod gpus;
 mod jobs;
+mod pictures;
 mod same_bits;
 mod saved_states;
 
@@ -31,7 +32,7 @@ fn options(spine: Precision) -> Options {
 }
 
 fn request(ids: &[u32], max_new: usize) -> Generation {
-    let prompt = Prompt { ids: ids.to_vec(), boundaries: Vec::new() };
+    let prompt = Prompt::raw(ids.to_vec());
     Generation { prompt, max_new: Some(max_new), ..Generation::default() }
 }
 
@@ -86,7 +87,12 @@ type Passed = (Vec<Vec<f32>>, Vec<Sequence<Processor>>);
 fn start_pass(engine: &Engine, extensions: Vec<Extension<Processor>>) -> Result<Pass<Processor>> {
     let runner = &engine.runner;
     let ids = Vec::from_iter(extensions.iter().flat_map(|extension| extension.ids).copied());
-    Ok(Pass::new(&runner.model, &runner.processor, extensions, runner.embed(&ids)?))
+    Ok(Pass::new(
+        &runner.model,
+        &runner.processor,
+        extensions,
+        runner.embed(&Vec::from_iter(ids.into_iter().map(inputs::Input::Token)))?,
+    ))
 }
 
 fn try_pass(engine: &mut Engine, extensions: Vec<Extension<Processor>>) -> Result<Passed> {

@@ -32,7 +32,7 @@ impl Bench {
     fn new() -> Self {
         let model = write(miniature(), 1);
         let fresh = load(model.path(), keeping(Keeping::Off));
-        Self { codec: Codec::new(Arc::clone(&fresh.tasks.vocabulary)).unwrap(), fresh, model }
+        Self { codec: fresh.codec(), fresh, model }
     }
 
     fn start(&self, options: Options) -> Engine {
@@ -66,7 +66,7 @@ fn chat(messages: &[&Message]) -> Conversation {
 }
 
 fn raw(ids: Vec<u32>) -> Prompt {
-    Prompt { ids, boundaries: Vec::new() }
+    Prompt::raw(ids)
 }
 
 #[test]

@@ -173,7 +173,12 @@ impl Job for Batch<'_> {
             let ids: usize = asked.style.prompts.iter().map(Vec::len).sum();
             let is_sampled = work.add(key, asked.style.choices * ids);
             for (request, _) in asked.requests {
-                let prompt = request.prompt.ids;
+                for tokens in request.prompt.pictures.iter().map(|placed| placed.rows.len()) {
+                    work.pictures += 1;
+                    work.picture_tokens += tokens;
+                    work.sample_pictures.extend(is_sampled.then_some(tokens));
+                }
+                let prompt = request.prompt.keys();
                 let choices = 1 + request.more_choices;
                 let most = USUAL_REPLY.min(room.context + 1 - prompt.len());
                 let new_tokens = request.max_new.unwrap_or(usize::MAX).clamp(1, most);

@@ -155,11 +155,12 @@ fn begin(
     let bytes = |request: &Generation| {
         let scores =
             request.scores.map_or(0, Score::bytes) * request.max_new.unwrap_or(0).min(USUAL_REPLY);
-        style.choices
-            * (CHOICE_BYTES
-                + usize::from(request.guide.is_some()) * GUIDE_BYTES
-                + request.prompt.ids.len() * TOKEN_BYTES
-                + scores)
+        request.prompt.file_bytes()
+            + style.choices
+                * (CHOICE_BYTES
+                    + usize::from(request.guide.is_some()) * GUIDE_BYTES
+                    + request.prompt.ids.len() * TOKEN_BYTES
+                    + scores)
     };
     let open = OpenLine {
         bytes: requests.iter().map(bytes).sum(),

@@ -6,6 +6,7 @@ use super::lanes::{ByLane, Lane};
 use super::states::StateId;
 use super::stream::{Class, Stream};
 use super::{Scheduler, Sharing};
+use crate::pictures::Digest;
 use crate::plan::load::{DEEPEST, Load};
 use crate::plan::memory::{MemoryPlan, largest};
 
@@ -93,6 +94,8 @@ impl Scheduler {
         // A pass frees the kept inputs of the last one's drafts as it makes its own.
         let mut drafts = ByLane::<[usize; 2]>::default();
         let mut idle_drafts = 0;
+        // Each lane takes one picture at a time through the tower.
+        let mut unseen = ByLane::<Vec<_>>::default();
         for stream in streams {
             states.extend(stream.state);
             if let Some(in_flight) = &stream.in_flight {
@@ -106,6 +109,11 @@ impl Scheduler {
             unmade_states += usize::from(stream.state.is_none());
             bytes += stream.unprocessed() * memory.position_bytes;
             bytes += stream.choice().map_or(0, |choice| choice.result_bytes);
+            for picture in stream.pictures_ahead() {
+                bytes += picture.embedding_bytes;
+                unseen[stream.lane]
+                    .extend((picture.rows.start >= stream.embedded).then_some(picture));
+            }
             longest = longest.max(stream.reach());
             positions += stream.reach();
         }
@@ -115,7 +123,13 @@ impl Scheduler {
         let drafter_bytes = (positions - longest) * memory.drafters.per_position;
         let other_bytes = bytes.saturating_sub(memory.sequence_bytes(longest)) + drafter_bytes;
         let drafts = idle_drafts + drafts.values().map(|&[kept, new]| kept.max(new)).sum::<usize>();
-        Load { positions: longest, other_bytes, states, drafts }
+        let load = Load { positions: longest, other_bytes, states, drafts, tower_bytes: 0 };
+        unseen.values().fold(load, |load, pictures| load.with_tower(pictures.iter().copied()))
+    }
+
+    /// The pictures whose embeddings [`Self::demand`] counts.
+    pub fn pictures_ahead(&self) -> impl Iterator<Item = Digest> {
+        self.active.iter().flat_map(Stream::pictures_ahead).map(|picture| picture.digest)
     }
 
     /// The cached states that passes have yet to copy.

@@ -55,7 +55,7 @@ impl Scheduler {
         self.passes[lane].as_mut().expect("the lane has a pass")
     }
 
-    /// The lane has restored a state or begun its pass.
+    /// The lane has worked on a picture, restored a state or begun its pass.
     pub fn record_preparation(&mut self, lane: Lane, timing: Timing) {
         self.shares.charge(lane, timing.elapsed);
     }
@@ -63,9 +63,10 @@ impl Scheduler {
     /// The lane's pass has taken its streams' own states, and copied the others.
     pub fn record_begin(&mut self, lane: Lane) {
         self.pass_mut(lane).has_begun = true;
-        let streams = self.active.iter_mut().filter(|stream| stream.lane == lane);
-        for in_flight in streams.filter_map(|stream| stream.in_flight.as_mut()) {
+        for stream in self.active.iter_mut().filter(|stream| stream.lane == lane) {
+            let Some(in_flight) = &mut stream.in_flight else { continue };
             in_flight.source = None;
+            stream.embedded = stream.processed;
         }
     }
 
@@ -103,6 +104,7 @@ impl Scheduler {
             stream.in_flight = None;
             stream.state = None;
             stream.processed = 0;
+            stream.embedded = 0;
             if has_begun {
                 stream.kept_drafts = 0;
             }

@@ -239,7 +239,11 @@ impl Scheduler {
                 None => {
                     let source =
                         if let Source::Memory(cached, _) = source { Some(cached) } else { None };
-                    stream.in_flight = Some(InFlight { source, ..InFlight::default() });
+                    stream.in_flight = Some(InFlight {
+                        first_position: laid_out.rows.start,
+                        source,
+                        ..InFlight::default()
+                    });
                 }
             }
             stream.state = Some(state);

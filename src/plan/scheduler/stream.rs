@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::lanes::Lane;
 use super::prefix_cache::Origin;
 use super::states::StateId;
+use crate::plan::load::PictureLoad;
 
 pub type TaskId = u64;
 pub type StreamId = u64;
@@ -23,7 +24,7 @@ pub enum Class {
 /// One choice of a task that generates.
 #[derive(Clone, Default)]
 pub struct Choice {
-    /// The prompt, and whatever is already known of the reply.
+    /// The prompt's keys, and whatever is already known of the reply.
     pub ids: Vec<u32>,
     pub prompt_length: usize,
     /// The first position whose logits are needed. It cannot start from a state beyond that.
@@ -36,6 +37,7 @@ pub struct Choice {
     pub result_bytes: usize,
     /// How many choices its task has.
     pub choices: usize,
+    pub pictures: Vec<PictureLoad>,
 }
 
 impl Choice {
@@ -91,6 +93,8 @@ pub struct Stream {
     pub processed: usize,
     /// The drafts of its last pass, if it has accepted any. Their inputs are kept until its next.
     pub kept_drafts: usize,
+    /// The pictures that start before this position have been through the tower.
+    pub embedded: usize,
     pub lane: Lane,
     /// Present while it is in a pass.
     pub in_flight: Option<InFlight>,
@@ -102,6 +106,7 @@ pub struct Stream {
 /// What a pass in flight holds for a stream, besides the stream's own state.
 #[derive(Default)]
 pub struct InFlight {
+    pub first_position: usize,
     /// The states that it leaves on its way.
     pub cuts: Vec<StateId>,
     /// The cached state that it starts from, until that has been copied.
@@ -122,6 +127,7 @@ impl Stream {
             state: None,
             processed: 0,
             kept_drafts: 0,
+            embedded: 0,
             lane: Lane::Bulk,
             in_flight: None,
             is_over: false,
@@ -171,6 +177,13 @@ impl Stream {
 
     pub fn unprocessed(&self) -> usize {
         self.ids.len() - self.processed
+    }
+
+    /// The pictures whose rows have not all been through a pass.
+    pub fn pictures_ahead(&self) -> &[PictureLoad] {
+        let pictures = self.choice().map_or(&[][..], |choice| &choice.pictures);
+        let done = self.in_flight.as_ref().map_or(self.processed, |own| own.first_position);
+        &pictures[pictures.partition_point(|picture| picture.rows.end <= done)..]
     }
 
     pub fn text_rows(&self) -> usize {

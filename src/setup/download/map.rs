@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
 use crate::checkpoint::deltafin::RESIDENT;
+use crate::checkpoint::vision::tensors::is_for_vision;
 use crate::checkpoint::{
     Config, ExpertId, LONGEST_HEADER, Place, hex, released_header, spans_in_header, tensors,
 };
@@ -38,8 +39,9 @@ impl Item {
 pub struct ShardMap {
     pub file: RemoteFile,
     pub items: Vec<Item>,
-    /// Whether the shard has any weight that text needs.
+    /// Whether the shard has any weight that text needs, and any that pictures do.
     pub is_needed: bool,
+    pub has_vision: bool,
 }
 
 pub fn tensor_path(root: &Path, name: &str) -> PathBuf {
@@ -116,7 +118,8 @@ impl ShardMap {
         let is_needed = items
             .iter()
             .any(|item| !matches!(&item.content, Content::Tensor(name) if !wanted.contains(name)));
-        Ok(Self { file: file.clone(), items, is_needed })
+        let has_vision = spans.iter().any(|(name, _)| is_for_vision(name));
+        Ok(Self { file: file.clone(), items, is_needed, has_vision })
     }
 
     /// The map from the header of a copy of the whole shard.

@@ -91,11 +91,11 @@ impl<'a> Fetcher<'a> {
         ShardMap::known(root, file, config).or_else(|_| self.header(root, file, config))
     }
 
-    /// The maps of the shards that text needs.
+    /// The maps of the shards that text or pictures need.
     pub fn shard_maps(&self, root: &Path, config: &Config) -> Result<Vec<ShardMap>> {
         let map = |file| self.shard_map(root, file, config);
         let mut maps = self.source.shards().map(map).collect::<Result<Vec<_>>>()?;
-        maps.retain(|map| map.is_needed);
+        maps.retain(|map| map.is_needed || map.has_vision);
         let experts: usize = maps.iter().map(|map| map.experts().count()).sum();
         ensure!(
             experts == config.expert_count(),

@@ -19,7 +19,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::checkpoint::{Checkpoint, Pieces};
+use crate::checkpoint::vision::VisionPlaces;
+use crate::checkpoint::{Checkpoint, ExpertDirectory, Pieces};
 use crate::os::Paces;
 pub use derived::Derived;
 pub use drive_set::DriveSet;
@@ -50,6 +51,9 @@ impl Locations {
     }
 }
 
+/// The folder of derived files that holds vision shards which a model lacks.
+pub const VISION: &str = "vision";
+
 #[derive(Clone)]
 pub struct Install {
     pub checkpoint: Arc<Checkpoint>,
@@ -61,6 +65,16 @@ pub struct Install {
 }
 
 impl Install {
+    /// Vision weights lie with the model, in one of its `further` directories, or where `setup` has put them
+    /// for a model that is read in place.
+    pub fn vision_places(&self, further: &[PathBuf]) -> VisionPlaces {
+        let mut directories = vec![self.checkpoint.directory().to_owned()];
+        let further = further.iter().cloned().chain(manifest::remembered(&self.derived));
+        directories.extend(further.map(|given| ExpertDirectory::resolve(&given)));
+        directories.extend(self.derived.paths(VISION));
+        VisionPlaces::new(self.checkpoint.meta_directory(), directories)
+    }
+
     /// Finds the trunk and every expert, and measures the drives.
     pub fn open(locations: &Locations) -> Result<Self> {
         let checkpoint = Checkpoint::open(&locations.root, &locations.drives)?;

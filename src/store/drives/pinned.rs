@@ -14,7 +14,6 @@ fn file((name, bytes, hash): (&str, u64, &str)) -> RemoteFile {
 const K3_LICENSE: (&str, u64, &str) =
     ("LICENSE", 3065, "20c797ce19af0c17de52c6afb144644768a591c521655f5ebf5712c9850f2887");
 
-/// The K3 release, without its two shards of vision weights.
 pub fn k3() -> Source {
     let small = [
         ("config.json", 7006, "9710e121a58d03ac92c8d6da287a19541994319afbbe6d6202af001ffd379213"),
@@ -44,7 +43,7 @@ pub fn k3() -> Source {
             ..file((name, bytes.parse().expect("a size"), hash))
         }
     };
-    let shards = include_str!("k3-shards.tsv").lines().skip(1).take(94).map(shard);
+    let shards = include_str!("k3-shards.tsv").lines().skip(1).map(shard);
     Source::new(K3, K3_COMMITS[0], small.map(file).into_iter().chain(shards).collect())
 }
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use sha2::Digest;
 
 use crate::checkpoint::deltafin::META;
+use crate::checkpoint::vision::PREPROCESSOR;
 use crate::checkpoint::{hex, read_json};
 use crate::os::write_atomically;
 
@@ -15,9 +16,15 @@ pub const K3: &str = "moonshotai/Kimi-K3";
 pub const K3_1: &str = "moonshotai/Kimi-K3.1-Pro";
 const RECORD: &str = "millrace-source.json";
 const VERSION: u64 = 1;
-/// All that text needs besides the shards. The last two may be absent.
-pub const SMALL_FILES: [&str; 5] =
-    ["config.json", "tiktoken.model", "tokenizer_config.json", "generation_config.json", "LICENSE"];
+/// All that is needed besides the shards. The last three may be absent.
+pub const SMALL_FILES: [&str; 6] = [
+    "config.json",
+    "tiktoken.model",
+    "tokenizer_config.json",
+    "generation_config.json",
+    "LICENSE",
+    PREPROCESSOR,
+];
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct RemoteFile {
@@ -127,6 +134,14 @@ impl Source {
 
     pub fn shards(&self) -> impl Iterator<Item = &RemoteFile> {
         self.files.iter().filter(|file| file.is_shard())
+    }
+
+    /// Takes the files of the same commit that an earlier release left out of its record.
+    pub fn complete_from(&mut self, whole: &Self) {
+        if (&self.repository, &self.commit) == (&whole.repository, &whole.commit) {
+            let absent = whole.files.iter().filter(|file| self.file(&file.name).is_none());
+            self.files.extend(Vec::from_iter(absent.cloned()));
+        }
     }
 
     fn path(root: &Path) -> PathBuf {

@@ -36,11 +36,16 @@ fn without_thinking(conversation: Conversation) -> Conversation {
 
 fn made_up_codec(size: usize) -> Codec {
     let model = write(changed(miniature(), serde_json::json!({ "vocab_size": size })), 1);
-    Codec::new(Arc::new(Vocabulary::load(model.path(), size).unwrap())).unwrap()
+    codec_of(model.path(), size)
 }
 
 pub fn real_codec() -> Codec {
-    Codec::new(Arc::new(Vocabulary::load(&shared("k3"), 163_840).unwrap())).unwrap()
+    codec_of(&shared("k3"), 163_840)
+}
+
+pub fn codec_of(directory: &std::path::Path, size: usize) -> Codec {
+    let vocabulary = Arc::new(Vocabulary::load(directory, size).unwrap());
+    Codec::new(vocabulary, crate::pictures::fixtures::reader(directory)).unwrap()
 }
 
 /// Reasoning, content and calls, from ids that come one at a time.

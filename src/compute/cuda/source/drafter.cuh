@@ -5,19 +5,6 @@ KERNEL(256) swiglu(float* gates, const float* ups, u64 count) {
     if (at < count) gates[at] *= sigmoid(gates[at]) * ups[at];
 }
 
-// A thread to each pair. A row has `heads` heads of `pairs` pairs.
-KERNEL(256) rotate_pairs(float* x, const float2* turns, int heads, int pairs, int pairs_neighbours, u64 count) {
-    u64 at = thread_in_grid();
-    if (at >= count) return;
-    int pair = at % pairs;
-    float* head = x + at / pairs * 2 * pairs;
-    float2 turn = turns[at / pairs / heads * pairs + pair];
-    float *a = head + (pairs_neighbours ? 2 * pair : pair), *b = a + (pairs_neighbours ? 1 : pairs);
-    float first = *a, second = *b;
-    *a = first * turn.x - second * turn.y;
-    *b = second * turn.x + first * turn.y;
-}
-
 // A warp to each head of each row. It keeps a running softmax, and its sums in `out`.
 KERNEL(32) attend_grouped(const Past* pasts, const Segment* segments, const float* queries, float* out, int groups, int dim) {
     int heads = gridDim.x, key = blockIdx.x / (heads / groups) * dim;

@@ -12,3 +12,4 @@
 #include "integer_product.cuh"
 #include "packing.cuh"
 #include "rowwise.cuh"
+#include "vision.cuh"

@@ -149,3 +149,16 @@ KERNEL(256) combine(const float* __restrict__ outputs, const float* __restrict__
         sum = fmaf(weights[row * top_k + rank], outputs[(row * top_k + rank) * width + at], sum);
     out[row * width + at] = sum;
 }
+
+// A thread to each pair. A row has `heads` heads of `pairs` pairs.
+KERNEL(256) rotate_pairs(float* x, const float2* turns, int heads, int pairs, int pairs_neighbours, u64 count) {
+    u64 at = thread_in_grid();
+    if (at >= count) return;
+    int pair = at % pairs;
+    float* head = x + at / pairs * 2 * pairs;
+    float2 turn = turns[at / pairs / heads * pairs + pair];
+    float *a = head + (pairs_neighbours ? 2 * pair : pair), *b = a + (pairs_neighbours ? 1 : pairs);
+    float first = *a, second = *b;
+    *a = first * turn.x - second * turn.y;
+    *b = second * turn.x + first * turn.y;
+}
