@@ -66,6 +66,9 @@ fn sparse_release() -> tempfile::TempDir {
 #[ignore = "run by the_real_headers_open_in_little_memory"]
 fn open_and_print_memory() {
     let root = std::env::var_os("RELEASE_ROOT").expect("set by the calling test");
+    // The program's own pages count as resident too, so a small model brings them in first.
+    drop(open(write(miniature(), 1).path()));
+    crate::os::system::trim_heap();
     let before = crate::os::system::memory().unwrap().resident_bytes;
     let started = std::time::Instant::now();
     let threads = rayon::ThreadPoolBuilder::new().num_threads(4).build().unwrap();
