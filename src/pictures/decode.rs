@@ -109,6 +109,8 @@ impl<'a> Header<'a> {
 fn decode_jpeg(bytes: &[u8]) -> Result<DynamicImage> {
     let options = DecoderOptions::default()
         .set_strict_mode(true)
+        // Without its SIMD code, every machine gets the same pixels.
+        .set_use_unsafe(false)
         .set_max_width(LONGEST_SIDE)
         .set_max_height(LONGEST_SIDE)
         .jpeg_set_out_colorspace(ColorSpace::RGB);
