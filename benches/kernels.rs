@@ -1,15 +1,18 @@
 //! The kernels at K3's widths, on all cores: `cargo bench [-- WORD...]` runs the cases whose names
 //! have all the words.
 //!
-//! Machines are noisy, so each round is timed next to the machine's two ceilings: a plain read of
-//! memory, and a loop of nothing but `vpdpbusd`. Medians are shown.
+//! Machines are noisy, so each round is timed next to the machine's ceilings: a plain read of
+//! memory, and a loop of nothing but multiply-adds. Medians are shown.
+
+#[expect(dead_code, reason = "kernels read no disk")]
+#[path = "common/ceilings.rs"]
+mod ceilings;
 
 use std::hint::black_box;
 use std::time::Instant;
 
 use millrace::internals::compute::*;
 use millrace::internals::os::Pages;
-use rayon::prelude::*;
 
 const HIDDEN: usize = 7168;
 const LATENT: usize = 3584;
@@ -41,27 +44,15 @@ impl Bench {
         self.words.iter().all(|word| self.name(case).split(' ').any(|part| part == word))
     }
 
-    fn memory_rate(&self) -> f64 {
-        let sum = |piece: &[u64]| {
-            let (front, back) = piece.split_at(piece.len() / 2);
-            self.cpu.kernels().vectorize(
-                #[inline(always)]
-                || front.iter().zip(back).fold(0, |sum, (a, b)| sum ^ a ^ b),
-            )
-        };
-        let started = Instant::now();
-        black_box(
-            self.memory.view::<u64>().par_chunks(1 << 20).map(sum).reduce(|| 0, |a, b| a ^ b),
-        );
-        self.memory.len() as f64 / started.elapsed().as_secs_f64()
-    }
-
     /// `call` gets a running count, by which it picks its weights.
     fn measure(&self, case: &str, work: Work, mut call: impl FnMut(usize) + Send) {
         let mut calls = 0;
+        let kernels = self.cpu.kernels();
+        let unit = if case.contains("int8") { "int8" } else { "f32" };
         let mut round = || {
-            let memory_rate = self.memory_rate();
-            let int8_rate = int8_rate();
+            let memory_rate = ceilings::memory_rate(kernels, &self.memory);
+            let ceiling =
+                if unit == "int8" { ceilings::int8_rate() } else { ceilings::f32_rate(kernels) };
             let first = calls;
             let started = Instant::now();
             while started.elapsed().as_millis() < 60 {
@@ -72,21 +63,21 @@ impl Bench {
             [
                 per_second,
                 per_second * work.bytes as f64 / memory_rate,
-                per_second * work.multiply_adds as f64 / int8_rate,
+                per_second * work.multiply_adds as f64 / ceiling,
             ]
         };
         let rounds = self.cpu.compute(work.rows, || [(); ROUNDS].map(|()| round()));
-        let [per_second, of_memory, of_int8] = [0, 1, 2].map(|figure| {
+        let [per_second, of_memory, of_ceiling] = [0, 1, 2].map(|figure| {
             let mut values = rounds.map(|round| round[figure]);
             values.sort_by(f64::total_cmp);
             values[ROUNDS / 2]
         });
-        let of_int8 = match of_int8.is_nan() {
+        let of_ceiling = match of_ceiling.is_nan() {
             true => String::new(),
-            false => format!(" {:4.0} % of int8", 100.0 * of_int8),
+            false => format!(" {:4.0} % of {unit}", 100.0 * of_ceiling),
         };
         println!(
-            "{:24} {:4} rows {:7.1} G multiply-adds/s {:6.1} GB/s {:4.0} % of memory{of_int8}",
+            "{:24} {:4} rows {:7.1} G multiply-adds/s {:6.1} GB/s {:4.0} % of memory{of_ceiling}",
             self.name(case),
             work.rows,
             per_second * work.multiply_adds as f64 / 1e9,
@@ -205,14 +196,14 @@ impl Bench {
 
     fn mla(&self, case: &str) {
         let cpu = &self.cpu;
-        let positions = 10_000;
+        let positions = 10_240;
         let latent = 512;
         let shared = 64;
         let mut random = Random::new(4);
         let mut entries = Default::default();
-        let some = cpu.upload(&random.floats(100 * (latent + shared)), latent + shared);
-        for _ in 0..positions / 100 {
-            cpu.remember(&mut entries, &[&some], 0..100);
+        let some = cpu.upload(&random.floats(128 * (latent + shared)), latent + shared);
+        for _ in 0..positions / 128 {
+            cpu.remember(&mut entries, &[&some], 0..128);
         }
         for rows in [1, 16] {
             let mut query = |width| cpu.upload(&random.floats(rows * HEADS * width), HEADS * width);
@@ -236,31 +227,6 @@ impl Bench {
             );
         }
     }
-}
-
-/// Multiply-adds a second on all threads; NaN without AVX-512 VNNI.
-fn int8_rate() -> f64 {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx512vnni") {
-        const LOOPS: usize = 4_000_000;
-        let rates = rayon::broadcast(|_| {
-            let started = Instant::now();
-            for _ in 0..LOOPS {
-                // SAFETY: the CPU has the instruction, and the ABI lets a call change these registers.
-                unsafe {
-                    std::arch::asm!(
-                        ".irp r,2,3,4,5,6,7,8,9,10,11",
-                        "vpdpbusd zmm\\r, zmm0, zmm1",
-                        ".endr",
-                        clobber_abi("C")
-                    );
-                }
-            }
-            (LOOPS * 10 * 64) as f64 / started.elapsed().as_secs_f64()
-        });
-        return rates.iter().sum();
-    }
-    f64::NAN
 }
 
 fn main() {

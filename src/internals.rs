@@ -8,7 +8,7 @@ pub mod checkpoint {
     pub use crate::checkpoint::synth::{Layout, Preset, Synth};
     pub use crate::checkpoint::tensors::{Tensor, parse_layer, trunk as trunk_tensors};
     pub use crate::checkpoint::vision::{VisionConfig, tensors::all as vision_tensors};
-    pub use crate::checkpoint::{Checkpoint, Config, Pieces, released_header};
+    pub use crate::checkpoint::{Checkpoint, Config, Pieces, hex, released_header};
 }
 
 pub mod compute {
@@ -17,7 +17,7 @@ pub mod compute {
     pub use crate::compute::wgpu::{Kernel, kernel_rates};
     pub use crate::compute::{
         Assignment, BLOCK, Cpu, DeltaInputs, DeltaShape, DeltaWeights, Device, DeviceChoice,
-        Expert, ExpertWork, Held, Kernels, Mxfp4Runs, Past, Precision, Queries, Situ,
+        Expert, ExpertWork, Held, Kernels, Mxfp4Runs, Past, Precision, Processor, Queries, Situ,
     };
 }
 
@@ -41,8 +41,8 @@ pub mod model {
 }
 
 pub mod os {
-    pub use crate::os::system::tune_heap;
-    pub use crate::os::{Extent, Paces, Pages, checksum};
+    pub use crate::os::system::{memory, tune_heap};
+    pub use crate::os::{DirectFile, Extent, Paces, Pages, checksum};
 
     pub mod reader {
         pub use crate::os::reader::{Reader, ReaderKind, Request, delayed, start};

@@ -7,26 +7,29 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use millrace::internals::checkpoint::{Config, Pieces};
-use millrace::internals::compute::{Device, DeviceChoice, Precision, Random};
+use millrace::internals::checkpoint::{Config, Pieces, hex};
+use millrace::internals::compute::{Device, DeviceChoice, Kernels, Precision, Random};
 use millrace::internals::engine::{
     Engine, Event, Generation, Opened, Options, Planned, Run, Totals,
 };
 use millrace::internals::model::{
     Demand, ExpertDelivery, ExpertSource, RowKey, ScriptedRow, trunk_bytes,
 };
+use millrace::internals::os::Pages;
 use millrace::internals::store::{Experts, Locations, Room};
 use millrace::internals::text::Prompt;
 use rayon::prelude::*;
 
+use crate::ceilings::memory_rate;
 use crate::drives;
 use crate::routes::{self, Route};
 
 const CACHE_BYTES: usize = 81_000_000_000;
 /// The host's memory, where the cache's size is not given.
 pub const MEMORY_BYTES: u64 = 96_000_000_000;
-/// Decode steps in which the cache learns, and those that are timed.
-const STEPS: [usize; 2] = [12, 20];
+/// Decode steps in which the cache learns. Then come three rounds that are timed.
+const LEARNING_STEPS: usize = 12;
+const ROUND_STEPS: usize = 12;
 
 const FIRST_LAYERS: usize = 12;
 
@@ -48,7 +51,22 @@ pub fn generate(engine: &mut Engine, request: Generation) -> Result<(Run, Vec<(I
 
 pub fn median(mut values: Vec<f64>) -> String {
     values.sort_by(f64::total_cmp);
-    format!("{:.1} ({:.1} to {:.1})", values[values.len() / 2], values[0], values[values.len() - 1])
+    let middle = values[values.len() / 2];
+    let digits = if middle < 10.0 { 2 } else { 1 };
+    format!("{middle:.digits$} ({:.digits$} to {:.digits$})", values[0], values[values.len() - 1])
+}
+
+/// The weights that a decode step meets.
+pub fn token_bytes(config: &Config) -> usize {
+    let chosen = config.expert_layers().len() * config.num_experts_per_token;
+    trunk_bytes(config, Precision::Int8) + chosen * Pieces::new(config).expert_bytes()
+}
+
+/// More than any cache holds.
+pub fn memory_to_read() -> Result<Pages> {
+    let mut memory = Pages::for_weights(600 << 20)?;
+    memory.touch();
+    Ok(memory)
 }
 
 pub fn slice(locations: &Locations) -> Result<()> {
@@ -59,9 +77,7 @@ pub fn slice(locations: &Locations) -> Result<()> {
     let memory = card.rates()?.memory;
     println!("{}: a copy moves {:.0} GB/s", card.name(), memory / 1e9);
     let mut engine = opened.plan(0, false)?.load(|_| {}, |_| {})?;
-    let chosen = config.expert_layers().len() * config.num_experts_per_token;
-    let token_bytes =
-        trunk_bytes(&config, Precision::Int8) + chosen * Pieces::new(&config).expert_bytes();
+    let token_bytes = token_bytes(&config);
     let [mut prompts, mut decodes, mut shares] = [(); 3].map(|()| Vec::new());
     // The first round brings the experts to the card.
     for round in 0..6 {
@@ -143,7 +159,7 @@ impl Rig {
     }
 
     fn prompt(&mut self, length: usize, decodes: bool) -> Result<()> {
-        let steps = if decodes { STEPS[0] + STEPS[1] } else { 0 };
+        let steps = if decodes { LEARNING_STEPS + 3 * ROUND_STEPS } else { 0 };
         follow_routes(&mut self.engine, 1, length + steps);
         let (run, marks) = generate(&mut self.engine, request(1, length, steps + 1))?;
         let seconds = run.prefill_time.as_secs_f64();
@@ -154,29 +170,46 @@ impl Rig {
             length as f64 / seconds,
             seconds / reading
         );
-        if let [_, .., (end, last)] = marks[..] {
-            let (start, first) = marks[STEPS[0]];
-            let tokens = (marks.len() - 1 - STEPS[0]) as f64;
-            let experts = last.since(&first).experts;
-            let [read, sent] = [experts.reads, experts.sent]
-                .map(|count| count as f64 * self.expert_bytes / tokens);
-            let rate = tokens / (end - start).as_secs_f64();
-            let limits = [self.drives / read, self.bus / sent];
-            println!(
-                "Decode: {rate:.2} tok/s, {:.0} % of the lower limit. Drives: {:.1} GB a token, {:.2} tok/s. Bus: {:.1} GB, {:.2} tok/s",
-                100.0 * rate / limits[0].min(limits[1]),
-                read / 1e9,
-                limits[0],
-                sent / 1e9,
-                limits[1]
-            );
-            let waits = last.since(&first).waits;
-            let [drives, bus] =
-                [waits.drives, waits.bus].map(|wait| 100.0 * wait.div_duration_f64(end - start));
-            println!(
-                "Of its time, {drives:.0} % is spent waiting for the drives and {bus:.0} % for the bus"
-            );
+        if decodes {
+            self.report_decode(&marks[LEARNING_STEPS..])?;
         }
+        let end = run.reply.answers[0].end.as_ref().context("the reply has not ended")?;
+        println!("The logits' hash: {}", hex(&end.logits_sha256));
+        Ok(())
+    }
+
+    fn report_decode(&self, marks: &[(Instant, Totals)]) -> Result<()> {
+        let times = Vec::from_iter(marks.iter().step_by(ROUND_STEPS).map(|(time, _)| *time));
+        let rate = |pair: &[Instant]| ROUND_STEPS as f64 / (pair[1] - pair[0]).as_secs_f64();
+        println!("Decode: {} tok/s", median(times.windows(2).map(rate).collect()));
+
+        let [(start, first), .., (end, last)] = *marks else { bail!("the reply is too short") };
+        let tokens = (marks.len() - 1) as f64;
+        let Totals { experts, waits, .. } = last.since(&first);
+        let [read, sent] =
+            [experts.reads, experts.sent].map(|count| count as f64 * self.expert_bytes / tokens);
+        let [drives, bus] =
+            [waits.drives, waits.bus].map(|wait| 100.0 * wait.div_duration_f64(end - start));
+        let limit = |name: &str, bytes: f64, rate: f64| {
+            let share = 100.0 * tokens * bytes / rate / (end - start).as_secs_f64();
+            println!(
+                "{name}: {:.1} GB a token at {:.1} GB/s allow {:.2} tok/s, of which it reaches {share:.0} %",
+                bytes / 1e9,
+                rate / 1e9,
+                rate / bytes
+            );
+        };
+        limit("Drives", read, self.drives);
+        if sent > 0.0 {
+            limit("Bus", sent, self.bus);
+        } else {
+            let memory = memory_to_read()?;
+            let rates = (0..5).map(|_| memory_rate(Kernels::fastest(), &memory));
+            limit("Memory", token_bytes(&self.config) as f64, rates.fold(0.0, f64::max));
+        }
+        println!(
+            "Of its time, {drives:.0} % is spent waiting for the drives and {bus:.0} % for the bus"
+        );
         Ok(())
     }
 

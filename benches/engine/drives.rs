@@ -20,6 +20,8 @@ use millrace::internals::os::{Extent, Paces, Pages};
 use millrace::internals::store::{Checksums, Drive, Drives, Locations};
 use rayon::ThreadPoolBuilder;
 
+use crate::cuda::{check, new_stream};
+
 static SOURCE: OnceLock<Source> = OnceLock::new();
 
 /// The first expert on the card, laid out as it is in a buffer of the host's.
@@ -146,25 +148,13 @@ struct CopyEngine {
     event: cu::CUevent,
 }
 
-fn check(outcome: cu::CUresult) {
-    assert_eq!(outcome, cu::CUresult::CUDA_SUCCESS, "modelled drives need a working card");
-}
-
 impl CopyEngine {
     fn new() -> Self {
-        let mut context = null_mut();
-        let mut engine = Self { stream: null_mut(), event: null_mut() };
-        let apart = cu::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        let mut engine = Self { stream: new_stream(), event: null_mut() };
         let sleeps = cu::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
             | cu::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        // SAFETY: each call writes one handle.
-        unsafe {
-            check(cu::cuInit(0));
-            check(cu::cuDevicePrimaryCtxRetain(&mut context, 0));
-            check(cu::cuCtxSetCurrent(context));
-            check(cu::cuStreamCreate(&mut engine.stream, apart));
-            check(cu::cuEventCreate(&mut engine.event, sleeps));
-        }
+        // SAFETY: the call writes one handle.
+        check(unsafe { cu::cuEventCreate(&mut engine.event, sleeps) });
         engine
     }
 

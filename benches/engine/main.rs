@@ -1,8 +1,12 @@
 //! The whole engine on a checkpoint from `millrace synth`. `cargo bench --bench engine --` takes
-//! `(drafts | jobs | card | gpu) SLICE`, `wrong-drafts SLICE [batch]`,
-//! `full FULL RIG CASE...` or `night FULL CARD_GB CASE`. `tower [BLOCKS]` needs no checkpoint.
+//! `(drafts | jobs | cpu | card | gpu) SLICE`, `wrong-drafts SLICE [batch]`,
+//! `full FULL RIG CASE...` or `night FULL CARD_GB CASE`. `(tower | photo) DEVICE BLOCKS` needs no checkpoint.
 
 mod card;
+#[path = "../common/ceilings.rs"]
+mod ceilings;
+mod cpu;
+mod cuda;
 mod drafts;
 mod drives;
 mod dspark;
@@ -32,20 +36,19 @@ fn main() -> Result<()> {
             drafts::compare(&locations(root), &drafts::ARMS[..2], drafts::BATCH, 3)
         }
         ["jobs", root] => jobs::run(locations(root)),
+        ["cpu", root] => cpu::run(&locations(root)),
         ["card", root] => card::slice(&locations(root)),
         ["gpu", root] => gpu::run(&locations(root)),
         ["full", root, rig, ref cases @ ..] => card::full(root.as_ref(), rig, cases),
         ["night", root, card_gigabytes, case] => {
             night::run(root.as_ref(), card_gigabytes.parse()?, case)
         }
-        ["tower"] => tower::run(None),
-        ["tower", blocks] => tower::run(Some(blocks.parse()?)),
+        ["tower", device, blocks] => tower::Bench::new(device, blocks.parse()?)?.papers(),
+        ["photo", device, blocks] => tower::Bench::new(device, blocks.parse()?)?.photo(),
         [] => {
             println!("engine: skipped, since it needs a case and a checkpoint");
             Ok(())
         }
-        _ => bail!(
-            "give tower; or drafts, wrong-drafts, jobs, card, gpu, full or night, and the checkpoint's directory"
-        ),
+        _ => bail!("there is no such case.\nThe first lines of benches/engine/main.rs list them."),
     }
 }

@@ -4,10 +4,14 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::openai::{self, finish_reason};
+use crate::checkpoint::read_json;
+use crate::compute::testing::shared;
 use crate::engine::{Answer, End, Finish};
+use crate::pictures::PictureReader;
+use crate::pictures::fixtures::{places, seeing};
 use crate::text::tests::chat::{CODEC, CONTEXT, spelled};
 use crate::text::tests::{cases, parse, real_codec};
-use crate::text::{Conversation, Effort, Invalid, Prompt};
+use crate::text::{Codec, Conversation, Effort, Invalid, Prompt};
 
 fn conversation(request: &Value) -> Result<Conversation> {
     openai::conversation(request, Effort::Max)
@@ -52,6 +56,24 @@ fn shared_chat_and_reply_goldens_pass() {
         );
         let found = json!({ "reasoning_content": reasoning, "content": content, "tool_calls": calls, "finish_reason": finish_reason(&answer) });
         assert_eq!(found, case["expect"], "{}", case["name"]);
+    }
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn shared_prompts_with_pictures_give_the_golden_ids() {
+    let model = seeing();
+    // Without this file, the limits are the release's.
+    std::fs::remove_file(model.path().join("preprocessor_config.json")).unwrap();
+    let codec = Codec::new(
+        real_codec().vocabulary,
+        PictureReader::new(places(model.path()), None, 1 << 30),
+    );
+    let goldens: Value = read_json(&shared("conformance/vision/release.json")).unwrap();
+    let codec = codec.unwrap();
+    for case in goldens["prompts"].as_array().unwrap() {
+        let prompt = codec.render(&conversation(&case["request"]).unwrap(), 1 << 20).unwrap();
+        assert_eq!(Value::from(prompt.ids), case["ids"], "{}", case["name"]);
     }
 }
 

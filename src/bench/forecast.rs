@@ -15,8 +15,9 @@ use crate::store::drives::Drives;
 pub const PROMPT_TOKENS: usize = 512;
 /// The share of its memory's rate at which a card decodes.
 const CARD_EFFICIENCY: f64 = 0.5;
-/// Assumed: the work that a portable GPU leaves to the CPU, as a share of the CPU's time for the trunk's products.
-const OTHER_WORK: f64 = 0.2;
+/// Assumed: quantising, norms, KDA and attention take this share of the time that the CPU needs for the trunk's
+/// products. A portable GPU leaves them to the CPU.
+const BETWEEN_PRODUCTS: f64 = 0.2;
 
 /// Measuring the machine takes a second and 240 MB, which a smaller model is better without.
 pub fn is_worth_modelling(config: &Config) -> bool {
@@ -25,24 +26,29 @@ pub fn is_worth_modelling(config: &Config) -> bool {
 
 /// `None` if the model cannot see. It is measured before loading, while memory has room for that.
 pub fn picture_pace(planned: &Planned) -> Option<PicturePace> {
-    let vision = planned.vision().open().ok()?;
-    let config = &planned.drives().config;
-    let rate = exact_rate(planned.processor()).ok()?;
-    let mut passes = Vec::new();
-    if is_worth_modelling(config) {
+    let mut pace = tower_pace(planned)?;
+    if is_worth_modelling(&planned.drives().config) {
         let rig = Rig::measure(planned.drives(), planned.processor()).ok()?;
         let (memory, widest) = planned.widest_pass();
         let narrower = (0..).map(|power| 1 << power).take_while(|&rows| rows < widest);
         for rows in narrower.chain([widest]) {
             let shape = PassShape { memory: &memory, texts: 1, rows, spilled_bytes: 0 };
-            passes.push((rows, rig.pass(&shape).seconds));
+            pace.passes.push((rows, rig.pass(&shape).seconds));
         }
     }
+    Some(pace)
+}
+
+/// The same without the passes of the picture's tokens.
+pub fn tower_pace(planned: &Planned) -> Option<PicturePace> {
+    let vision = planned.vision().open().ok()?;
+    let config = &planned.drives().config;
+    let rate = exact_rate(planned.processor()).ok()?;
     let heads = config.linear_attn_config.full_attn_layers.len() * config.num_attention_heads;
     Some(PicturePace {
         tower: TowerCost::of(&vision.config).by_tokens().map(|multiply_adds| multiply_adds / rate),
         attention: (heads * (2 * config.kv_lora_rank + config.qk_rope_head_dim)) as f64 / rate,
-        passes,
+        passes: Vec::new(),
     })
 }
 
@@ -182,7 +188,7 @@ fn row_seconds(config: &Config, speeds: &Speeds) -> f64 {
         * config.routed_expert_hidden_size
         * config.moe_intermediate_size;
     let left_to_cpu =
-        speeds.unaided_multiply_adds_per_second.map_or(0.0, |rate| OTHER_WORK * trunk / rate);
+        speeds.unaided_multiply_adds_per_second.map_or(0.0, |rate| BETWEEN_PRODUCTS * trunk / rate);
     trunk / speeds.multiply_adds_per_second
         + routed as f64 / speeds.expert_multiply_adds_per_second
         + left_to_cpu

@@ -97,7 +97,7 @@ fn product_seconds<D: Device>(
 fn expert_rate(cpu: &Cpu, rows: usize) -> Result<f64> {
     let [latent, inner] = EXPERT;
     let at_once = if cpu.gpu().is_some() { 8 } else { 4 };
-    // A card copies each expert once, so it needs different ones. The CPU's memory is timed apart.
+    // A discrete GPU would copy a repeated expert only once, and so seem faster than it is.
     let count = if cpu.gpu().is_some() { at_once } else { 1 };
     let made_up = |_| {
         let mut expert = MadeUpExpert::new(latent, inner)?;

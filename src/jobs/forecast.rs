@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use anyhow::Result;
 
 use super::cache::{Cache, Key};
-use crate::bench::forecast::{Rig, picture_pace};
+use crate::bench::forecast::{Rig, tower_pace};
 use crate::engine::{PlanSummary, Planned};
 use crate::plan::forecast::{Item, Outlook};
 
@@ -84,7 +84,7 @@ impl Forecast {
     pub fn new(work: &Workload, items: usize, planned: &Planned) -> Result<Self> {
         let rig = Rig::measure(planned.drives(), planned.processor())?;
         let (outlook, plan) = planned.outlook(&work.sample, &|shape| rig.pass(shape));
-        let pace = if work.pictures > 0 { picture_pace(planned) } else { None };
+        let pace = if work.pictures > 0 { tower_pace(planned) } else { None };
         let tower = |&tokens| pace.as_ref().map_or(0.0, |pace| pace.tower_seconds(tokens));
         let tower_seconds = work.sample_pictures.iter().map(tower).sum();
         Ok(Self { outlook, scale: items as f64 / work.sampled.max(1) as f64, tower_seconds, plan })

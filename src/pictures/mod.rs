@@ -12,6 +12,7 @@ mod size;
 #[cfg(test)]
 mod tests;
 
+use std::collections::hash_map::{Entry, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -27,6 +28,8 @@ use decode::Header;
 pub use format::{is_picture, media_type};
 pub use pixels::Pixels;
 pub use size::Size;
+
+const MOST_REMEMBERED: usize = 16_384;
 
 /// SHA-256 of all that the model is told of a picture.
 pub type Digest = [u8; 32];
@@ -84,13 +87,14 @@ pub struct PictureReader {
     most_tokens: Option<usize>,
     /// The memory that decoding may take.
     most_bytes: usize,
-    /// Pictures are decoded one at a time, so that many requests take no more than one.
-    turn: Mutex<()>,
+    /// The pictures' digests by those of their files, since each turn of a chat brings them all again. The lock
+    /// also has them decoded one at a time, so that many requests take no more memory than one.
+    checked: Mutex<HashMap<Digest, Digest>>,
 }
 
 impl PictureReader {
     pub fn new(vision: Arc<VisionPlaces>, most_tokens: Option<usize>, most_bytes: usize) -> Self {
-        Self { vision, most_tokens, most_bytes, turn: Mutex::default() }
+        Self { vision, most_tokens, most_bytes, checked: Mutex::default() }
     }
 
     /// From the header alone.
@@ -109,9 +113,21 @@ impl PictureReader {
             show_bytes(decoding_bytes as u64),
             show_bytes(self.most_bytes as u64)
         );
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        let hash = Sha256::new_with_prefix(format!("{size} {resized} "));
-        let digest = hash.chain_update(header.decode(resized)?.rgb).finalize().into();
+        let digest_of = |bytes: &[u8]| -> Digest {
+            Sha256::new_with_prefix(format!("{size} {resized} "))
+                .chain_update(bytes)
+                .finalize()
+                .into()
+        };
+        let of_file = digest_of(&file.bytes);
+        let mut checked = self.checked.lock().unwrap_or_else(PoisonError::into_inner);
+        if checked.len() == MOST_REMEMBERED {
+            checked.clear();
+        }
+        let digest = match checked.entry(of_file) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(place) => *place.insert(digest_of(&header.decode(resized)?.rgb)),
+        };
         Ok(Picture { file: file.clone(), size, resized, digest, decoding_bytes })
     }
 

@@ -392,6 +392,7 @@ impl MemoryPlan {
         Split { kept, room, card_slots, card_queue }
     }
 
+    /// A tower is gone before its sequence grows, so it does not shorten the context.
     pub fn summary(&self, load: Load) -> PlanSummary {
         PlanSummary {
             context: self.context(Load { tower_bytes: 0, ..load }),

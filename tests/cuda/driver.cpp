@@ -80,7 +80,7 @@ static std::map<std::string, Kernel> kernels = {
     NAMED(mxfp4_wide), NAMED(quantize), NAMED(rms_norm), NAMED(route), NAMED(scatter), NAMED(score_positions),
     NAMED(situ), NAMED(sum_spans), NAMED(turn_expert), NAMED(turn_int8),
     NAMED(attend_grouped), NAMED(likeliest), NAMED(rotate_pairs), NAMED(swiglu),
-    NAMED(attend_all), NAMED(gelu_tanh), NAMED(store_heads),
+    NAMED(attend_all), NAMED(bf16_tiled), NAMED(gelu_tanh), NAMED(store_heads),
 };
 
 static std::mutex one_at_a_time;

@@ -15,6 +15,8 @@ pub const GROUP: usize = 8;
 pub const TERM_BLOCK_BYTES: usize = 576;
 /// The most products in one launch.
 pub const MOST_PRODUCTS: usize = 32;
+/// With fewer rows, the exact product's larger tiles would leave most of a card idle.
+pub const LEAST_TILED_ROWS: usize = 200;
 
 pub struct LoadedMatrix {
     memory: Memory,
@@ -118,8 +120,16 @@ impl Card {
             Operands::Bf16 { heads } => (["bf16_narrow", "bf16_wide"], float, heads),
             Operands::Mxfp4Exact => (["mxfp4_exact_narrow", "mxfp4_exact_wide"], float, 1),
         };
+        // A thread block's panels must be of one head.
+        let suits_tiles = |heads: usize| {
+            heads == 1 || products.iter().all(|it| it.outputs.is_multiple_of(heads * 4 * PANEL))
+        };
         let (kernel, [x, y]) = if rows <= most_narrow {
             (narrow, [panels, 1])
+        } else if rows >= LEAST_TILED_ROWS
+            && matches!(operands, Operands::Bf16 { heads } if suits_tiles(heads))
+        {
+            ("bf16_tiled", [rows.div_ceil(tile_rows), panels.div_ceil(4)])
         } else {
             (wide, [rows.div_ceil(tile_rows), panels.div_ceil(tile_panels)])
         };

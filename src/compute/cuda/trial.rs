@@ -4,6 +4,7 @@
 use anyhow::{Result, ensure};
 
 use super::Card;
+use super::linear::LEAST_TILED_ROWS;
 use crate::compute::random::Random;
 use crate::compute::testing::MadeUpExpert;
 use crate::compute::{
@@ -100,6 +101,9 @@ impl<'a, D: VisionOps> Trial<'a, D> {
             trial.attention()?;
             trial.vision()
         })?;
+        if sizes.rows > 1 {
+            trial.tiled_products()?;
+        }
         Ok(trial.results)
     }
 
@@ -153,6 +157,27 @@ impl<'a, D: VisionOps> Trial<'a, D> {
         let weights = self.matrix(Precision::Bf16, heads * 32, 32)?;
         let x = self.tile(heads * 32);
         self.note("a product by heads", &d.linear_by_head(&weights, &x, heads))
+    }
+
+    /// A card takes more rows at once than the CPU, and has a kernel of their own for them.
+    fn tiled_products(&mut self) -> Result<()> {
+        let d = self.d;
+        let Sizes { rows, outputs, .. } = self.sizes;
+        for (heads, outputs) in [(1, outputs + 100), (2, 256)] {
+            let weights = self.matrix(Precision::Bf16, outputs, 64)?;
+            let width = heads * 64;
+            let mut found = Vec::new();
+            for x in
+                self.random.floats((LEAST_TILED_ROWS + rows) * width).chunks(d.tile_rows() * width)
+            {
+                let out = d.compute(d.tile_rows(), || {
+                    d.linear_by_head(&weights, &d.upload(x, width), heads)
+                });
+                d.download(&out, |_, row| found.extend(row))?;
+            }
+            self.note_values("an exact product of many rows", &found);
+        }
+        Ok(())
     }
 
     fn rowwise(&mut self) -> Result<()> {

@@ -59,8 +59,7 @@ impl Scheduler {
 
     /// Lets a stream that has given up its state wait again.
     pub(super) fn send_back(&mut self, mut stream: Stream) {
-        stream.processed = 0;
-        stream.embedded = 0;
+        stream.rewind();
         stream.kept_drafts = 0;
         self.enqueue(stream);
     }

@@ -103,8 +103,7 @@ impl Scheduler {
             let stream = &mut self.active[place];
             stream.in_flight = None;
             stream.state = None;
-            stream.processed = 0;
-            stream.embedded = 0;
+            stream.rewind();
             if has_begun {
                 stream.kept_drafts = 0;
             }

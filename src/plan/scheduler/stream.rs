@@ -117,6 +117,12 @@ pub struct InFlight {
 }
 
 impl Stream {
+    /// Its state is gone, so its pictures' embeddings are needed again too.
+    pub fn rewind(&mut self) {
+        self.processed = 0;
+        self.embedded = 0;
+    }
+
     pub fn new(id: StreamId, task: TaskId, class: Class, ids: Vec<u32>, work: Work) -> Self {
         Self {
             id,

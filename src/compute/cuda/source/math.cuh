@@ -81,3 +81,7 @@ INLINE unsigned ranking_key(float score) {
     unsigned bits = __float_as_uint(score + 0.0f);
     return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
+
+INLINE void add_times(float4& sum, float weight, float4 value) {
+    sum = {fmaf(weight, value.x, sum.x), fmaf(weight, value.y, sum.y), fmaf(weight, value.z, sum.z), fmaf(weight, value.w, sum.w)};
+}

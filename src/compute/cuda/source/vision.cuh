@@ -21,10 +21,6 @@ struct QueryBlock {
 
 INLINE float4 times(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 
-INLINE void add_times(float4& sum, float weight, float4 value) {
-    sum = {fmaf(weight, value.x, sum.x), fmaf(weight, value.y, sum.y), fmaf(weight, value.z, sum.z), fmaf(weight, value.w, sum.w)};
-}
-
 // A thread block takes 128 queries of one head, and 128 channels of their results. Sixteen threads share eight
 // queries: each scores every sixteenth key of a span, and then sums eight channels.
 KERNEL(256) attend_all(const QueryBlock* blocks, const float4* keys, const float4* values, int dim, int patches, float scale) {
