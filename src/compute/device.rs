@@ -163,6 +163,8 @@ pub trait DrafterOps: Device {
 /// The operations that only the vision tower needs. Their bits are the same on every back end.
 pub trait VisionOps: Device {
     fn gelu_tanh(&self, x: Self::Rows) -> Self::Rows;
+    /// The same values as rows of a multiple of their width.
+    fn join(&self, x: Self::Rows, width: usize) -> Self::Rows;
     /// Room for a picture's keys and values. `head_dim` is a multiple of four.
     fn patch_heads(
         &self,

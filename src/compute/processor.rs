@@ -192,6 +192,10 @@ impl VisionOps for Processor {
         either!(self, |d, side| side::wrap(d.gelu_tanh(side::take(x))))
     }
 
+    fn join(&self, x: Rows, width: usize) -> Rows {
+        either!(self, |d, side| side::wrap(d.join(side::take(x), width)))
+    }
+
     fn patch_heads(&self, heads: usize, head_dim: usize, patches: usize) -> PatchHeads<Vector> {
         either!(self, |d, side| d.patch_heads(heads, head_dim, patches).map(side::wrap))
     }

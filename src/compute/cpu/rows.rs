@@ -23,6 +23,10 @@ impl Rows {
         Self { buffer, count, width, quantized: OnceLock::new() }
     }
 
+    pub(super) fn with_width(self, width: usize) -> Self {
+        Self::new(self.buffer, self.count * self.width / width, width)
+    }
+
     pub fn count(&self) -> usize {
         self.count
     }

@@ -145,6 +145,10 @@ impl VisionOps for Cpu {
         x
     }
 
+    fn join(&self, x: Rows, width: usize) -> Rows {
+        x.with_width(width)
+    }
+
     fn patch_heads(&self, heads: usize, head_dim: usize, patches: usize) -> PatchHeads<Vec<f32>> {
         let table = || vec![0.0; heads * patches * head_dim];
         PatchHeads { keys: table(), values: table(), head_dim, patches }

@@ -163,11 +163,17 @@ impl Device for Card {
         Rows::new(Memory::holding(&self.driver, values), width)
     }
 
+    /// A large tile comes through the mailbox in pieces. New pages for all of it would cost more than the copies.
     fn download(&self, x: &Rows, mut visit: impl FnMut(usize, &[f32])) -> Result<()> {
-        for (row, values) in
-            self.mailbox.read(&x.memory, Queue::Compute)?.chunks(x.width).enumerate()
-        {
-            visit(row, values);
+        let at_once = ((mailbox::BYTES - 1) / (x.width * size_of::<f32>())).max(1);
+        for first in (0..x.count).step_by(at_once) {
+            let rows = first..x.count.min(first + at_once);
+            let piece = (rows.len() < x.count)
+                .then(|| self.gather(&Vec::from_iter(rows.clone().map(|row| (x, row)))));
+            let values = self.mailbox.read(&piece.as_ref().unwrap_or(x).memory, Queue::Compute)?;
+            for (row, values) in rows.zip(values.chunks(x.width)) {
+                visit(row, values);
+            }
         }
         Ok(())
     }

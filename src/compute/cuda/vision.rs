@@ -15,6 +15,10 @@ impl VisionOps for Card {
         x
     }
 
+    fn join(&self, x: Rows, width: usize) -> Rows {
+        Rows::new(x.memory, width)
+    }
+
     fn patch_heads(&self, heads: usize, head_dim: usize, patches: usize) -> PatchHeads<Memory> {
         let table = || Memory::floats(&self.driver, heads * patches * head_dim);
         PatchHeads { keys: table(), values: table(), head_dim, patches }

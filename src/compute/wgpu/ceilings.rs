@@ -12,7 +12,7 @@ use crate::compute::{BLOCK, Cpu, Matrix, Precision};
 /// K3's widest input, so that the round trip counts for little.
 const COLUMNS: usize = 33_792;
 /// The instructions of a thread for each block, as in `source/ceiling.wgsl`.
-const INSTRUCTIONS: usize = 256;
+const INSTRUCTIONS: usize = 32 * 256;
 
 /// The multiply-adds a second of the trunk's product with so many outputs, and of the instruction alone. The
 /// weights are on the card already, and the terms are made.

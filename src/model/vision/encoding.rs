@@ -3,15 +3,19 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use rayon::prelude::*;
 
 use super::positions::{Place, Turns, add_table};
 use super::{PATCH_COLUMNS, Tile, Tower, TowerCost};
-use crate::checkpoint::vision::TOKEN_PATCHES;
+use crate::checkpoint::vision::{PATCH_VALUES, TOKEN_PATCHES};
+use crate::compute::math::largest_magnitude;
 use crate::compute::{PatchHeads, VisionOps, non_finite};
 use crate::pictures::{Pixels, Size};
 
 /// Their heads are enough work items for many cores, or for a large card.
-pub(super) const TILES_AT_ONCE: usize = 4;
+const TILES_AT_ONCE: usize = 4;
+/// A last tile joins the others, since alone it would leave most of a card idle.
+pub(super) const MOST_TILES_AT_ONCE: usize = TILES_AT_ONCE + 1;
 
 /// Every tile goes through a stage before any goes through the next.
 enum Stage {
@@ -67,7 +71,9 @@ impl<D: VisionOps> Encoding<D> {
     /// After an error it cannot go on.
     pub fn advance(&mut self, tower: &Tower<D>, d: &D) -> Result<()> {
         let count = self.grid.area().div_ceil(d.tile_rows());
-        let tiles = self.tiles_done..count.min(self.tiles_done + TILES_AT_ONCE);
+        let left = count - self.tiles_done;
+        let at_once = if left <= MOST_TILES_AT_ONCE { left } else { TILES_AT_ONCE };
+        let tiles = self.tiles_done..self.tiles_done + at_once;
         d.compute(d.tile_rows(), || self.carry(tower, d, tiles.clone()))?;
         self.tiles_done = tiles.end % count;
         if tiles.end < count {
@@ -92,9 +98,10 @@ impl<D: VisionOps> Encoding<D> {
         let TowerCost { embed, offer, finish, pair, project, .. } = self.cost;
         let per_patch = match &self.stage {
             Stage::Embed(pixels, turns) => {
+                let mut scratch = Vec::new();
                 for first in firsts {
                     let own = first..patches.end.min(first + d.tile_rows());
-                    self.tiles.push(embed_tile(tower, d, pixels, turns, own));
+                    self.tiles.push(embed_tile(tower, d, pixels, turns, own, &mut scratch));
                 }
                 embed
             }
@@ -110,10 +117,11 @@ impl<D: VisionOps> Encoding<D> {
             }
             Stage::Project => {
                 let first = self.embeddings.len();
+                let mut scratch = Vec::new();
                 for tile in &self.tiles[tiles] {
-                    tower.project(d, &tile.x, &mut self.embeddings)?;
+                    tower.project(d, &tile.x, &mut scratch, &mut self.embeddings)?;
                 }
-                let is_finite = self.embeddings[first..].iter().all(|value| value.is_finite());
+                let is_finite = largest_magnitude(&self.embeddings[first..]).is_finite();
                 ensure!(is_finite, non_finite("embeddings of a picture"));
                 project
             }
@@ -130,20 +138,27 @@ fn embed_tile<D: VisionOps>(
     pixels: &Pixels,
     turns: &Turns,
     patches: Range<usize>,
+    scratch: &mut Vec<f32>,
 ) -> Tile<D> {
     let config = &tower.config;
     let grid = pixels.size.grid();
-    let mut inputs = Vec::new();
-    let mut positions = vec![0.0; patches.len() * config.vt_hidden_size];
-    let mut own_turns = Vec::new();
-    for (patch, position) in patches.zip(positions.chunks_mut(config.vt_hidden_size)) {
-        let place = Place::of(patch, grid);
-        inputs.extend(pixels.patch(place.row, place.column));
-        inputs.resize(inputs.len().next_multiple_of(PATCH_COLUMNS), 0.0);
-        add_table(position, &tower.position_table, config, grid, place);
-        own_turns.extend(turns.at(place));
-    }
-    let mut x = d.linear(&tower.patch_projection, &d.upload(&inputs, PATCH_COLUMNS));
-    d.add(&mut x, &d.upload(&positions, config.vt_hidden_size));
-    Tile { x, turns: d.upload(&own_turns, config.head_dim()) }
+    let mut upload = |width: usize, fill: &(dyn Fn(&mut [f32], Place) + Sync)| {
+        scratch.clear();
+        scratch.resize(patches.len() * width, 0.0);
+        let rows = scratch.par_chunks_mut(width).zip(patches.clone());
+        rows.for_each(|(row, patch)| fill(row, Place::of(patch, grid)));
+        d.upload(scratch, width)
+    };
+    let table = &tower.position_table;
+    let positions =
+        upload(config.vt_hidden_size, &|row, place| add_table(row, table, config, grid, place));
+    let inputs = upload(PATCH_COLUMNS, &|row, place| {
+        row[..PATCH_VALUES].copy_from_slice(&pixels.patch(place.row, place.column));
+    });
+    let turns = upload(config.head_dim(), &|row, place| {
+        row.iter_mut().zip(turns.at(place)).for_each(|(value, turn)| *value = turn);
+    });
+    let mut x = d.linear(&tower.patch_projection, &inputs);
+    d.add(&mut x, &positions);
+    Tile { x, turns }
 }

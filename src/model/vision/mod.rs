@@ -7,6 +7,7 @@ mod positions;
 mod tests;
 
 use anyhow::Result;
+use rayon::prelude::*;
 
 use crate::checkpoint::vision::tensors::{PROJECTOR, TOWER, block_prefix};
 use crate::checkpoint::vision::{PATCH_VALUES, VisionConfig};
@@ -94,16 +95,21 @@ impl<D: VisionOps> Tower<D> {
         })
     }
 
-    /// Appends the embeddings of a tile, whose patches are in the order of their tokens.
-    fn project(&self, d: &D, x: &D::Rows, embeddings: &mut Vec<f32>) -> Result<()> {
+    /// Appends the embeddings of a tile, whose patches are in the order of their tokens. `values` is scratch.
+    fn project(
+        &self,
+        d: &D,
+        x: &D::Rows,
+        values: &mut Vec<f32>,
+        embeddings: &mut Vec<f32>,
+    ) -> Result<()> {
         let joined = self.config.joined_size();
-        let mut values = Vec::new();
-        d.download(&d.rms_norm(x, &self.final_norm, EPSILON), |_, row| values.extend(row))?;
-        let inner = d.linear(&self.projector[0], &d.upload(&values, joined));
+        let tokens = d.join(d.rms_norm(x, &self.final_norm, EPSILON), joined);
         values.clear();
         // This is so little work that the host does it for every back end.
-        d.download(&inner, |_, row| values.extend(row.iter().copied().map(gelu_erf)))?;
-        let outer = d.linear(&self.projector[1], &d.upload(&values, joined));
+        d.download(&d.linear(&self.projector[0], &tokens), |_, row| values.extend(row))?;
+        values.par_iter_mut().with_min_len(joined).for_each(|value| *value = gelu_erf(*value));
+        let outer = d.linear(&self.projector[1], &d.upload(values, joined));
         let normed = d.rms_norm(&outer, &self.post_norm, self.config.projector_ln_eps);
         d.download(&normed, |_, row| embeddings.extend(row))
     }

@@ -1,5 +1,5 @@
-// A kernel's one instruction with no loads, against which its speed is judged. A thread does 256 of them for each
-// of its tile's blocks, in 16 independent chains.
+// A kernel's one instruction with no loads, against which its speed is judged. A thread does 32 times 256 of them
+// for each of its tile's blocks, in 16 independent chains. With fewer, the round trip would lower the ceiling.
 
 @compute @workgroup_size(THREADS)
 fn product(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
@@ -12,7 +12,7 @@ fn product(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocatio
     integers[chain] = i32(thread + chain);
     floats[chain] = f32(thread + chain);
     #end
-    for (var block = 0u; block < tile.blocks; block++) {
+    for (var block = 0u; block < 32u * tile.blocks; block++) {
         #each turn 16u
         #each chain 16u
         if IS_PACKED {
