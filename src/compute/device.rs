@@ -162,6 +162,8 @@ pub trait DrafterOps: Device {
 
 /// The operations that only the vision tower needs. Their bits are the same on every back end.
 pub trait VisionOps: Device {
+    /// Works on a few tiles, in any order or at once.
+    fn map_tiles<T: Send, R: Send>(&self, tiles: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R>;
     fn gelu_tanh(&self, x: Self::Rows) -> Self::Rows;
     /// The same values as rows of a multiple of their width.
     fn join(&self, x: Self::Rows, width: usize) -> Self::Rows;

@@ -188,6 +188,13 @@ impl DrafterOps for Processor {
 }
 
 impl VisionOps for Processor {
+    fn map_tiles<T: Send, R: Send>(&self, tiles: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+        match self {
+            Self::Cpu(cpu) => cpu.map_tiles(tiles, work),
+            Self::Card(card) => card.map_tiles(tiles, work),
+        }
+    }
+
     fn gelu_tanh(&self, x: Rows) -> Rows {
         either!(self, |d, side| side::wrap(d.gelu_tanh(side::take(x))))
     }

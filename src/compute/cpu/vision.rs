@@ -132,6 +132,11 @@ impl Cpu {
 }
 
 impl VisionOps for Cpu {
+    /// The tower's matrices are small. If all cores shared each product, they would mostly wait for its input.
+    fn map_tiles<T: Send, R: Send>(&self, tiles: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+        tiles.into_par_iter().with_max_len(1).map(&work).collect()
+    }
+
     fn gelu_tanh(&self, mut x: Rows) -> Rows {
         self.each_row(
             &mut x,

@@ -9,6 +9,10 @@ const BLOCK_QUERIES: usize = 128;
 const BLOCK_CHANNELS: usize = 128;
 
 impl VisionOps for Card {
+    fn map_tiles<T: Send, R: Send>(&self, tiles: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+        tiles.into_iter().map(work).collect()
+    }
+
     fn gelu_tanh(&self, mut x: Rows) -> Rows {
         let count = x.values();
         self.driver.launch_over("gelu_tanh", count, arguments![x.row_mut(0), count]);

@@ -223,8 +223,6 @@ fn load_words(words: &[u32]) -> __m512i {
 impl Lanes for Avx512 {
     type Vector = __m512;
     const WIDTH: usize = 16;
-    /// There are registers for more, but rows a multiple of 4 KiB apart share one set of the first cache.
-    const TILE_ROWS: usize = 8;
 
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {

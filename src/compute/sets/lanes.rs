@@ -6,6 +6,8 @@ use crate::compute::formats::{
     BLOCK, Bf16Column, F32Panel, Floats, Mxfp4, PANEL, ScaleWords, Sums,
 };
 
+/// Activation rows in a register tile; each takes two vectors of sums.
+const TILE_ROWS: usize = 6;
 /// The most vectors that a panel's 32 outputs take.
 const MOST_VECTORS: usize = 4;
 
@@ -13,8 +15,6 @@ const MOST_VECTORS: usize = 4;
 pub trait Lanes: Copy {
     type Vector: Copy;
     const WIDTH: usize;
-    /// Activation rows in a register tile; each takes two vectors of sums.
-    const TILE_ROWS: usize = 6;
 
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
     fn splat(self, value: f32) -> Self::Vector;
@@ -78,17 +78,15 @@ impl<L: Lanes> Weights<L> for Mxfp4Block {
 /// Adds the product to `sums`, a tile at a time.
 #[inline(always)]
 fn add_product<L: Lanes>(lanes: L, weights: &impl Weights<L>, x: Floats, sums: &mut [Sums]) {
-    for (index, sums) in sums.chunks_mut(L::TILE_ROWS).enumerate() {
-        let x = Floats { values: &x.values[x.index(index * L::TILE_ROWS, 0)..], ..x };
+    for (index, sums) in sums.chunks_mut(TILE_ROWS).enumerate() {
+        let x = Floats { values: &x.values[x.index(index * TILE_ROWS, 0)..], ..x };
         match sums.len() {
             1 => add_tile::<L, 1>(lanes, weights, x, sums),
             2 => add_tile::<L, 2>(lanes, weights, x, sums),
             3 => add_tile::<L, 3>(lanes, weights, x, sums),
             4 => add_tile::<L, 4>(lanes, weights, x, sums),
             5 => add_tile::<L, 5>(lanes, weights, x, sums),
-            7 if L::TILE_ROWS > 6 => add_tile::<L, 7>(lanes, weights, x, sums),
-            8 if L::TILE_ROWS > 6 => add_tile::<L, 8>(lanes, weights, x, sums),
-            _ => add_tile::<L, 6>(lanes, weights, x, sums),
+            _ => add_tile::<L, TILE_ROWS>(lanes, weights, x, sums),
         }
     }
 }

@@ -62,8 +62,7 @@ pub fn tower_bytes(config: &VisionConfig, tokens: usize, tile_rows: usize) -> [u
     let patches = (TOKEN_PATCHES * tokens).next_multiple_of(tile_rows);
     let lasting = patches * (hidden + config.head_dim() + 2 * qkv);
     let passing = 2 * (PATCH_COLUMNS + config.joined_size() + config.text_hidden_size + 2 * hidden)
-        + 2 * MOST_TILES_AT_ONCE * qkv
-        + config.vt_intermediate_size;
+        + MOST_TILES_AT_ONCE * (2 * qkv + 2 * hidden + config.vt_intermediate_size);
     let passing_bytes = size_of::<f32>() * tile_rows * passing;
     let on_device = sizes.iter().sum::<usize>() + size_of::<f32>() * lasting + passing_bytes;
     [loading + table + passing_bytes / 2, on_device]

@@ -94,21 +94,18 @@ impl<D: VisionOps> Encoding<D> {
     fn carry(&mut self, tower: &Tower<D>, d: &D, tiles: Range<usize>) -> Result<()> {
         let all_patches = self.grid.area();
         let patches = tiles.start * d.tile_rows()..all_patches.min(tiles.end * d.tile_rows());
-        let firsts = patches.clone().step_by(d.tile_rows());
         let TowerCost { embed, offer, finish, pair, project, .. } = self.cost;
         let per_patch = match &self.stage {
             Stage::Embed(pixels, turns) => {
                 let mut scratch = Vec::new();
-                for first in firsts {
+                for first in patches.clone().step_by(d.tile_rows()) {
                     let own = first..patches.end.min(first + d.tile_rows());
                     self.tiles.push(embed_tile(tower, d, pixels, turns, own, &mut scratch));
                 }
                 embed
             }
             Stage::Offer { block } => {
-                for (tile, first) in self.tiles[tiles].iter().zip(firsts) {
-                    tower.blocks[*block].offer(d, tile, first, &mut self.heads);
-                }
+                tower.blocks[*block].offer(d, &self.tiles[tiles], patches.start, &mut self.heads);
                 offer
             }
             Stage::Finish { block } => {

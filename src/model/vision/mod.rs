@@ -144,24 +144,29 @@ impl<D: VisionOps> Block<D> {
         })
     }
 
-    /// Stores the keys and values of a tile that starts at patch `first`.
-    fn offer(&self, d: &D, tile: &Tile<D>, first: usize, heads: &mut PatchHeads<D::Vector>) {
-        let x = d.rms_norm(&tile.x, &self.attention_norm, EPSILON);
-        let [keys, values] = d.linear_each([&self.qkv[1], &self.qkv[2]], &x);
-        d.store_heads(heads.borrowed_mut(), first, &d.rotate(keys, &tile.turns, true), &values);
+    /// Stores the keys and values of tiles that start at patch `first`.
+    fn offer(&self, d: &D, tiles: &[Tile<D>], first: usize, heads: &mut PatchHeads<D::Vector>) {
+        let offers = d.map_tiles(tiles.iter().collect(), |tile| {
+            let x = d.rms_norm(&tile.x, &self.attention_norm, EPSILON);
+            let [keys, values] = d.linear_each([&self.qkv[1], &self.qkv[2]], &x);
+            [d.rotate(keys, &tile.turns, true), values]
+        });
+        for ([keys, values], first) in offers.iter().zip((first..).step_by(d.tile_rows())) {
+            d.store_heads(heads.borrowed_mut(), first, keys, values);
+        }
     }
 
     /// Once all tiles have made their offer. Queries are made only now, so that they need not be held.
     fn finish(&self, d: &D, tiles: &mut [Tile<D>], heads: &PatchHeads<D::Vector>) {
-        let queries = Vec::from_iter(tiles.iter().map(|tile| {
+        let queries = d.map_tiles(tiles.iter().collect(), |tile| {
             let x = d.rms_norm(&tile.x, &self.attention_norm, EPSILON);
             d.rotate(d.linear(&self.qkv[0], &x), &tile.turns, true)
-        }));
+        });
         let attended = d.attend_all(&Vec::from_iter(&queries), heads.borrowed());
-        for (Tile { x, .. }, attended) in tiles.iter_mut().zip(attended) {
+        d.map_tiles(tiles.iter_mut().zip(attended).collect(), |(Tile { x, .. }, attended)| {
             d.add(x, &d.linear(&self.output, &attended));
             let inner = d.linear(&self.mlp[0], &d.rms_norm(x, &self.mlp_norm, EPSILON));
             d.add(x, &d.linear(&self.mlp[1], &d.gelu_tanh(inner)));
-        }
+        });
     }
 }

@@ -21,6 +21,12 @@ struct QueryBlock {
 
 INLINE float4 times(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 
+// `exponential` of no positive number, which needs no clamp.
+INLINE float exponential_up_to_one(float x) {
+    float2 split = split_exp(x);
+    return x < -87.0f ? 0.0f : fmaf(split.x, split.y, split.x);
+}
+
 // A thread block takes 128 queries of one head, and 128 channels of their results. Sixteen threads share eight
 // queries: each scores every sixteenth key of a span, and then sums eight channels.
 KERNEL(256) attend_all(const QueryBlock* blocks, const float4* keys, const float4* values, int dim, int patches, float scale) {
@@ -75,7 +81,7 @@ KERNEL(256) attend_all(const QueryBlock* blocks, const float4* keys, const float
             else load_values(span);
             __syncthreads();
             if (first_query >= rows) continue;
-#pragma unroll 2
+#pragma unroll
             for (int quad = 0; quad < 8; quad++) {
                 float4 k[4];
 #pragma unroll
@@ -108,13 +114,13 @@ KERNEL(256) attend_all(const QueryBlock* blocks, const float4* keys, const float
                 float other = __shfl_xor_sync(ALL_LANES, top, half);
                 top = other > top ? other : top;
             }
-            float kept = exponential(tops[query] - top);
+            float kept = exponential_up_to_one(tops[query] - top);
             tops[query] = top;
             totals[query] *= kept;
             sums[query][0] = times(sums[query][0], kept), sums[query][1] = times(sums[query][1], kept);
 #pragma unroll
             for (int key = 0; key < 4; key++) {
-                float weight = exponential(scores[query][key] - top);
+                float weight = exponential_up_to_one(scores[query][key] - top);
                 totals[query] += weight;
                 ((float*)(weights + (first_query + query) * WEIGHTS))[16 * key + member] = weight;
             }
@@ -128,7 +134,7 @@ KERNEL(256) attend_all(const QueryBlock* blocks, const float4* keys, const float
             else load_operands(span + 64, 0);
             __syncthreads();
             if (first_query >= rows) continue;
-#pragma unroll 1
+#pragma unroll
             for (int quad = 0; quad < 4; quad++) {
 #pragma unroll
                 for (int half = 0; half < 2; half++) {
