@@ -14,7 +14,8 @@ use std::thread;
 use anyhow::Result;
 use cudarc::driver::sys as cu;
 use millrace::internals::checkpoint::EXPERTS;
-use millrace::internals::engine::Planned;
+use millrace::internals::compute::{Cpu, DeviceChoice, Kernels};
+use millrace::internals::engine::{Options, Planned};
 use millrace::internals::os::reader::{self, Reader, Request};
 use millrace::internals::os::{Extent, Paces, Pages};
 use millrace::internals::store::{Checksums, Drive, Drives, Locations};
@@ -106,13 +107,21 @@ fn start_copying() -> mpsc::Sender<Request> {
     let requests = Arc::new(Mutex::new(requests));
     let checkers = ThreadPoolBuilder::new().num_threads(CHECKING_THREADS).build().unwrap();
     let checkers = Arc::new(checkers);
+    let cpu = Arc::new(Cpu::new(Kernels::fastest(), 1).unwrap());
+    let opened = DeviceChoice::Card(None).open(cpu, Options::default().gpu_trials, |_| Ok(()));
+    let card = opened.unwrap().0.shared_card().unwrap();
     for _ in 0..COPYING_THREADS {
+        let card = Arc::clone(&card);
         let requests = Arc::clone(&requests);
         let checkers = Arc::clone(&checkers);
         thread::spawn(move || {
             let engine = CopyEngine::new();
             loop {
                 let mut due = take_due(&requests.lock().unwrap());
+                // An engine with no card pins nothing, and the driver would then copy with the CPU.
+                for request in due.iter_mut().filter(|request| !request.buffer.is_pinned()) {
+                    card.pin(&mut [&mut request.buffer]);
+                }
                 engine.copy(&mut due);
                 for Request { buffer, done, .. } in due {
                     checkers.spawn_fifo(|| done(buffer, Ok(())));

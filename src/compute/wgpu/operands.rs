@@ -23,7 +23,8 @@ pub struct TermPair {
     integers: [[i8; BLOCK]; 2],
     /// The second is zero if the block has one term.
     scales: [f32; 2],
-    padding: [u32; 2],
+    /// What takes back the 1152 by which `floats.wgsl` raises each weight. A term's own is for 128.
+    corrections: [f32; 2],
 }
 
 impl TermPair {
@@ -37,6 +38,7 @@ impl TermPair {
             Term::split(block, threshold, 0, &mut terms);
             pair.integers = terms.map(|term| bytemuck::cast(term.integers));
             pair.scales = terms.map(|term| term.scale);
+            pair.corrections = terms.map(|term| (9 * term.correction) as f32);
             is_within &=
                 pair.scales.iter().all(|scale| *scale == 0.0 || TERM_SCALES.contains(scale));
         }

@@ -1,19 +1,20 @@
-// The kernel for GPUs that multiply floats faster than integers, such as Apple's. A block's sum stays below 2^19,
+// The kernel for GPUs that multiply floats faster than integers, such as Apple's. A block's sum stays below 2^24,
 // so it is exact in any order.
 
-// `[pair of groups][output]`, as eight f16, which hold these integers exactly
+// `[pair of groups][output]` and `[row][term][pair of groups]`, as eight f16, which hold these integers exactly
 var<workgroup> staged_weights: array<vec4<u32>, 4u * THREADS>;
-// `[row][term][group]`
-var<workgroup> staged_terms: array<vec4<f32>, 16u * ROWS>;
+var<workgroup> staged_terms: array<vec4<u32>, 8u * ROWS>;
 
-fn widened(word: u32) -> vec4<f32> {
-    return vec4<f32>(unpack4xI8(word));
+// Each weight plus 1152, which takes no conversion. A term's correction takes that back. The bytes of a word come
+// in the order 0, 2, 1, 3.
+fn raised_halves(words: vec2<u32>) -> vec4<u32> {
+    return ((words.xxyy >> vec4(0u, 8u, 0u, 8u)) & vec4(0x00ff00ffu)) ^ vec4(0x64806480u);
 }
 
 fn as_halves(words: vec2<u32>) -> vec4<u32> {
-    let a = widened(words.x);
-    let b = widened(words.y);
-    return vec4(pack2x16float(a.xy), pack2x16float(a.zw), pack2x16float(b.xy), pack2x16float(b.zw));
+    let a = vec4<f32>(unpack4xI8(words.x));
+    let b = vec4<f32>(unpack4xI8(words.y));
+    return vec4(pack2x16float(a.xz), pack2x16float(a.yw), pack2x16float(b.xz), pack2x16float(b.yw));
 }
 
 // The eight columns of a pair of groups, each for the thread's four outputs.
@@ -32,8 +33,9 @@ fn columns_of(pair: u32, lane: u32) -> array<vec4<f32>, 8> {
 
 fn add_pair(before: vec4<f32>, columns: array<vec4<f32>, 8>, term: u32, pair: u32) -> vec4<f32> {
     var dots = before;
+    let halves = staged_terms[4u * term + pair];
     #each group 2u
-    let x = staged_terms[8u * term + 2u * pair + group];
+    let x = vec4(unpack2x16float(halves[2u * group]), unpack2x16float(halves[2u * group + 1u]));
     #each column 4u
     dots = fma(columns[4u * group + column], vec4(x[column]), dots);
     #end
@@ -42,7 +44,7 @@ fn add_pair(before: vec4<f32>, columns: array<vec4<f32>, 8>, term: u32, pair: u3
 }
 
 fn second_dots(row: u32, lane: u32) -> vec4<f32> {
-    var dots = vec4(0.0);
+    var dots = vec4(term_scales[row].w);
     for (var pair = 0u; pair < 4u; pair++) {
         dots = add_pair(dots, columns_of(pair, lane), 2u * row + 1u, pair);
     }
@@ -58,14 +60,13 @@ fn product(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocatio
     var share = fetch(tile, thread, 0u);
     for (var block = 0u; block < tile.blocks; block++) {
         workgroupBarrier();
-        staged_weights[thread] = as_halves(share.weights.low.xy);
-        staged_weights[THREADS + thread] = as_halves(share.weights.low.zw);
-        staged_weights[2u * THREADS + thread] = as_halves(share.weights.high.xy);
-        staged_weights[3u * THREADS + thread] = as_halves(share.weights.high.zw);
+        staged_weights[thread] = raised_halves(share.weights.low.xy);
+        staged_weights[THREADS + thread] = raised_halves(share.weights.low.zw);
+        staged_weights[2u * THREADS + thread] = raised_halves(share.weights.high.xy);
+        staged_weights[3u * THREADS + thread] = raised_halves(share.weights.high.zw);
         if thread < 4u * ROWS {
-            #each group 4u
-            staged_terms[4u * thread + group] = widened(share.integers[group]);
-            #end
+            staged_terms[2u * thread] = as_halves(share.integers.xy);
+            staged_terms[2u * thread + 1u] = as_halves(share.integers.zw);
         }
         stage_scales(thread, share);
         workgroupBarrier();
@@ -73,7 +74,10 @@ fn product(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocatio
         if first_row >= tile.rows {
             continue;
         }
-        var dots = array<vec4<f32>, ROWS_EACH>();
+        var dots: array<vec4<f32>, ROWS_EACH>;
+        #each row ROWS_EACH
+        dots[row] = vec4(term_scales[first_row + row].z);
+        #end
         #each pair 4u
         let columns = columns_of(pair, lane);
         #each row ROWS_EACH

@@ -5,7 +5,7 @@
 
 const THREADS = 128u;
 const ROWS = 4u * ROWS_EACH;
-// The vectors of a `TermPair`: the first term's integers, the second's, and both scales.
+// The vectors of a `TermPair`: the first term's integers, the second's, and both scales and corrections.
 const PAIR = 5u;
 
 // As in tiles.rs.
@@ -33,7 +33,7 @@ struct Block {
 struct Share {
     weights: Block,
     integers: vec4<u32>,
-    term_scales: vec2<u32>,
+    term_scales: vec4<u32>,
 }
 
 @group(0) @binding(0) var<storage, read> tiles: array<Tile>;
@@ -43,20 +43,20 @@ struct Share {
 @group(0) @binding(4) var<storage, read_write> results: array<f32>;
 
 var<workgroup> weight_scales: array<f32, THREADS>;
-// A second scale of zero means that the row has no second term in this block.
-var<workgroup> term_scales: array<vec2<f32>, ROWS>;
+// Both scales, and then both corrections. A second scale of zero means that the row has no second term in this block.
+var<workgroup> term_scales: array<vec4<f32>, ROWS>;
 
 // Each thread fetches one output's weights, and a quarter of one row's integers.
 fn fetch(tile: Tile, thread: u32, block: u32) -> Share {
     let pair = PAIR * ((tile.first_row + min(thread / 4u, tile.rows - 1u)) * tile.blocks + block);
     let weights = load(tile, min(thread, tile.outputs - 1u), block);
-    return Share(weights, terms[pair + thread % 4u], terms[pair + 4u].xy);
+    return Share(weights, terms[pair + thread % 4u], terms[pair + 4u]);
 }
 
 fn stage_scales(thread: u32, share: Share) {
     weight_scales[thread] = share.weights.scale;
     if thread % 4u == 0u && thread < 4u * ROWS {
-        term_scales[thread / 4u] = bitcast<vec2<f32>>(share.term_scales);
+        term_scales[thread / 4u] = bitcast<vec4<f32>>(share.term_scales);
     }
 }
 
