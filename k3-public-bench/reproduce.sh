@@ -3,7 +3,7 @@
 # Usage: reproduce.sh SCRATCH RESULTS [PART]...
 set -euo pipefail
 
-all=(replay kernels start peer cores forecast drafts jobs concurrency long demo accuracy card night)
+all=(replay kernels cpu start peer cores forecast drafts jobs concurrency long demo accuracy tower gpu card night)
 if [ $# -lt 2 ]; then
     echo "Give a directory with 50 GB free, one for the results, and any of: ${all[*]}" >&2
     exit 2
@@ -36,6 +36,9 @@ part_replay() {
     scripts/charts.py "$results"
 }
 part_kernels() { log kernels cargo bench -q --bench kernels; }
+part_cpu() { log cpu engine cpu "$(made_up slice)"; }
+part_tower() { log tower-cpu engine tower cpu 3; }
+part_gpu() { log gpu engine gpu "$(made_up slice)" || echo "skipped: no GPU can be used"; }
 part_start() { log cold-start scripts/cold_start.py --model "$(made_up slice)"; }
 part_peer() {
     [ -n "${LLAMA_BENCH:-}" ] || { echo "skipped: set LLAMA_BENCH and GGUF" && return; }
@@ -67,10 +70,11 @@ part_card() {
     command -v nvidia-smi >/dev/null || { echo "skipped: there is no NVIDIA card" && return; }
     SLICE=$(made_up slice) log card-tests cargo test -q --release --lib -- --ignored --nocapture cuda_ card_matches slice_on_a
     log card-slice engine card "$(made_up slice)"
-    log card-large-512 engine full "$(made_up full)" large 512
-    log card-large engine full "$(made_up full)" large 8192+decode
-    log card-small engine full "$(made_up full)" small 4096 8+decode
-    log card-none engine full "$(made_up full)" cpu 8+decode 4096+stop
+    log card-large engine full "$(made_up full)" large 8192 8192 8192+decode 21873 21873 21873
+    log card-small engine full "$(made_up full)" small 8+decode 4096 4096 4096
+    log card-none engine full "$(made_up full)" cpu 8+decode
+    log tower-card engine tower cuda 27
+    log photo-card engine photo cuda 1
 }
 part_night() {
     command -v nvidia-smi >/dev/null || { echo "skipped: there is no NVIDIA card" && return; }

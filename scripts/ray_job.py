@@ -184,6 +184,8 @@ def main() -> int:
     options = parser.parse_args()
     if len(options.words) < 2 or not Path(options.words[1]).is_file():
         parser.error("after --, give batch or classify, and then the input file")
+    if options.output.suffix.lower() == ".xlsx":
+        parser.error("workbooks cannot be joined.\nEnd the name of --output in .csv or .jsonl.")
     if refusal := refusal_of(options.output, options.words[1:]):
         parser.error(f"{refusal}.\nGive --output another name.")
 

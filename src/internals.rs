@@ -16,8 +16,9 @@ pub mod compute {
     pub use crate::compute::testing::{Random, packed};
     pub use crate::compute::wgpu::{Kernel, kernel_rates};
     pub use crate::compute::{
-        Assignment, BLOCK, Cpu, DeltaInputs, DeltaShape, DeltaWeights, Device, DeviceChoice,
-        Expert, ExpertWork, Held, Kernels, Mxfp4Runs, Past, Precision, Processor, Queries, Situ,
+        Accelerator, Assignment, BLOCK, Cpu, DeltaInputs, DeltaShape, DeltaWeights, Device,
+        DeviceChoice, Expert, ExpertWork, Held, Kernels, Mxfp4Runs, Past, Precision, Processor,
+        Queries, Situ,
     };
 }
 

@@ -251,7 +251,7 @@ pub fn limits(planned: &Planned) -> Result<[f64; 2]> {
     demand.add_row(0..count, true);
     experts.resize(Room { slots: 0, ring: RING });
     // The copy engine is quick only with pinned memory.
-    experts.reserve(RING, processor.card(), &|_| {})?;
+    experts.reserve(RING, Some(&*drives::copier(processor)?), &|_| {})?;
     let read = |experts: &mut Experts, layer| {
         let started = Instant::now();
         let mut delivery = experts.deliver(layer, &demand)?;

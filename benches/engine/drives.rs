@@ -11,10 +11,10 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use cudarc::driver::sys as cu;
 use millrace::internals::checkpoint::EXPERTS;
-use millrace::internals::compute::{Cpu, DeviceChoice, Kernels};
+use millrace::internals::compute::{Accelerator, DeviceChoice, Processor};
 use millrace::internals::engine::{Options, Planned};
 use millrace::internals::os::reader::{self, Reader, Request};
 use millrace::internals::os::{Extent, Paces, Pages};
@@ -107,21 +107,13 @@ fn start_copying() -> mpsc::Sender<Request> {
     let requests = Arc::new(Mutex::new(requests));
     let checkers = ThreadPoolBuilder::new().num_threads(CHECKING_THREADS).build().unwrap();
     let checkers = Arc::new(checkers);
-    let cpu = Arc::new(Cpu::new(Kernels::fastest(), 1).unwrap());
-    let opened = DeviceChoice::Card(None).open(cpu, Options::default().gpu_trials, |_| Ok(()));
-    let card = opened.unwrap().0.shared_card().unwrap();
     for _ in 0..COPYING_THREADS {
-        let card = Arc::clone(&card);
         let requests = Arc::clone(&requests);
         let checkers = Arc::clone(&checkers);
         thread::spawn(move || {
             let engine = CopyEngine::new();
             loop {
                 let mut due = take_due(&requests.lock().unwrap());
-                // An engine with no card pins nothing, and the driver would then copy with the CPU.
-                for request in due.iter_mut().filter(|request| !request.buffer.is_pinned()) {
-                    card.pin(&mut [&mut request.buffer]);
-                }
                 engine.copy(&mut due);
                 for Request { buffer, done, .. } in due {
                     checkers.spawn_fifo(|| done(buffer, Ok(())));
@@ -137,6 +129,16 @@ fn take_due(requests: &mpsc::Receiver<Request>) -> Vec<Request> {
     requests.recv().into_iter().chain(requests.try_iter()).take(MOST_AT_ONCE).collect()
 }
 
+/// The card for which buffers must be pinned, even if the engine uses none. The driver would else copy with the CPU.
+pub fn copier(processor: &Processor) -> Result<Arc<dyn Accelerator>> {
+    if let Some(card) = processor.shared_card() {
+        return Ok(card);
+    }
+    let cpu = Arc::clone(processor.cpu());
+    let opened = DeviceChoice::Card(None).open(cpu, Options::default().gpu_trials, |_| Ok(()))?;
+    opened.0.shared_card().context("no card")
+}
+
 /// Makes `planned` read its experts from the modelled drives.
 pub fn attach(planned: &mut Planned) -> Result<()> {
     let drives = planned.drives();
@@ -147,7 +149,7 @@ pub fn attach(planned: &mut Planned) -> Result<()> {
     };
     let sums = Vec::from_iter((0..drives.pieces.list.len()).map(checksum));
     SOURCE.get_or_init(|| Source::new(&file, drives));
-    planned.set_readers(reader, &sums);
+    planned.set_readers(reader, &sums, copier(planned.processor())?);
     Ok(())
 }
 

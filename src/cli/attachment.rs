@@ -1,37 +1,26 @@
-//! A file that goes with a message, from `run --file` or `/file`. Its bytes say whether it is a picture.
+//! A file that goes with a message, from `run --file` or `/file`.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use crate::os::system::show_bytes;
-use crate::os::{TextReader, unreadable};
-use crate::pictures::{PictureFile, is_picture};
+use crate::documents::Reader;
 use crate::text::Part;
 
-const LARGEST_PICTURE_BYTES: u64 = 100_000_000;
-/// Enough to tell a picture's format.
-const START_BYTES: u64 = 16;
-
-pub fn read(path: &Path, reader: TextReader) -> Result<Part> {
-    let name = path.display();
-    let failed = |error| unreadable(&name, error);
-    let mut file = File::open(path).map_err(failed)?;
-    let mut bytes = Vec::new();
-    (&mut file).take(START_BYTES).read_to_end(&mut bytes).map_err(failed)?;
-    if is_picture(&bytes) {
-        file.take(LARGEST_PICTURE_BYTES).read_to_end(&mut bytes).map_err(failed)?;
-        ensure!(
-            bytes.len() as u64 <= LARGEST_PICTURE_BYTES,
-            "{name} is larger than the limit of {}.\nSave it at a smaller size, or as JPEG.",
-            show_bytes(LARGEST_PICTURE_BYTES)
-        );
-        return Ok(Part::Picture(PictureFile { name: name.to_string(), bytes: bytes.into() }));
+/// Tags tell the model where a document ends and the question begins. A lone picture needs none.
+pub fn read(path: &Path, reader: &Reader) -> Result<Vec<Part>> {
+    let mut parts = reader.document(path)?.parts;
+    if matches!(parts[..], [Part::Picture(_)]) {
+        return Ok(parts);
     }
-    let text = reader.stream(bytes.chain(file), &name)?;
-    ensure!(!text.trim().is_empty(), "{name} is empty.\nCheck that it is the right file.");
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    Ok(Part::Text(format!("<file name=\"{name}\">\n{}\n</file>\n\n", text.trim_end_matches('\n'))))
+    let opening =
+        format!("<file name=\"{}\">\n", path.file_name().unwrap_or_default().to_string_lossy());
+    match &mut parts[0] {
+        Part::Text(text) => text.insert_str(0, &opening),
+        Part::Picture(_) => parts.insert(0, Part::Text(opening)),
+    }
+    let last = parts.pop_if(|part| part.text().is_some());
+    let text = last.as_ref().and_then(Part::text).unwrap_or_default();
+    parts.push(Part::Text(format!("{}\n</file>\n\n", text.trim_end_matches('\n'))));
+    Ok(parts)
 }

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::job::{JobFlags, JobSpec};
 use super::reply_flags::usual_effort;
 use super::sharing::SharingFlags;
 use crate::api::openai::Intake;
+use crate::documents::output::Format;
 use crate::engine::Keeping;
 use crate::jobs::batch::Batch;
 use crate::jobs::{Basis, Destination, Input};
@@ -34,7 +35,13 @@ pub struct Flags {
 
 pub fn run(flags: &Flags) -> Result<ExitCode> {
     let input = Input::open_as(&flags.input, flags.job.text.encoding)?;
-    let destination = Destination::new(&flags.job.output, &[&flags.input])?;
+    let output = &flags.job.output;
+    ensure!(
+        Format::of_name(output, Format::JsonLines).is_ok_and(|format| format == Format::JsonLines),
+        "--output {} asks for another format than JSON Lines, which `batch` writes.\nEnd its name in .jsonl, or use `extract` for a table.",
+        output.display()
+    );
+    let destination = Destination::new(output, &[&flags.input])?;
     let source = flags.job.open(&flags.sharing, Keeping::Disk)?;
     let opened = &source.opened;
     let intake = Intake {

@@ -4,19 +4,22 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::job::{JobFlags, JobSpec};
-use super::sharing::SharingFlags;
+use super::job::JobSpec;
+use super::sharing::{SharingFlags, Source};
+use super::table_flags::{TableFlags, parse_share};
 use crate::engine::Keeping;
 use crate::engine::draft::DraftSettings;
-use crate::jobs::classify::{Classify, Rubric, Settings};
-use crate::jobs::{Basis, Destination, HeaderChoice, Input, Selection};
+use crate::jobs::classify::{Classify, Labelling, Rubric, Settings};
+use crate::jobs::{Basis, HeaderChoice, Input, Selection};
+use crate::text::Codec;
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// A CSV or TSV with a header, JSON Lines, or a list with an item on each line
-    input: PathBuf,
+    /// One table: a workbook, a CSV or TSV, JSON Lines, or a list with an item on each line. Or documents, and folders of them
+    #[arg(value_name = "INPUT", required = true)]
+    inputs: Vec<PathBuf>,
     /// The labels to choose from, such as travel,meals,rent
     #[arg(
         long,
@@ -35,20 +38,11 @@ pub struct Flags {
     /// The header is this line of the file, counted from 1; what is above it is left out [default: found]
     #[arg(long, value_name = "N")]
     header_line: Option<NonZero<usize>>,
-    /// What the labels mean, and how to choose
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    instructions: Option<String>,
-    /// A file with those instructions
-    #[arg(long, value_name = "FILE", conflicts_with = "instructions")]
-    instructions_file: Option<PathBuf>,
     /// Add a column that marks the rows whose margin is below this, from 0 to 1
-    #[arg(long, value_name = "MARGIN", value_parser = parse_margin)]
+    #[arg(long, value_name = "MARGIN", value_parser = parse_share)]
     review_below: Option<f32>,
-    /// Write 0,5 for 0.5, as some spreadsheets expect
-    #[arg(long)]
-    decimal_comma: bool,
     #[command(flatten)]
-    job: JobFlags,
+    table: TableFlags,
     #[command(flatten)]
     sharing: SharingFlags,
 }
@@ -61,40 +55,54 @@ impl Flags {
             None => HeaderChoice::Find,
         }
     }
-}
 
-fn parse_margin(text: &str) -> Result<f32, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|margin| (0.0..=1.0).contains(margin))
-        .ok_or("expected a number from 0 to 1, such as 0.2")
+    fn open(&self) -> Result<(Source, Codec, Rubric)> {
+        let instructions = self.table.instructions()?;
+        let mut source = self.table.job.open(&self.sharing, Keeping::Memory)?;
+        source.opened.options.drafts = DraftSettings::NONE;
+        let codec = source.opened.codec()?;
+        let context = source.opened.config().max_position_embeddings;
+        let rubric = Rubric::new(&codec, context, &self.labels, instructions.as_deref())?;
+        Ok((source, codec, rubric))
+    }
 }
 
 pub fn run(flags: &Flags) -> Result<ExitCode> {
-    let input = Input::open_as(&flags.input, flags.job.text.encoding)?;
-    let instructions_file = flags.instructions_file.as_deref();
-    let inputs = Vec::from_iter([flags.input.as_path()].into_iter().chain(instructions_file));
-    let destination = Destination::new(&flags.job.output, &inputs)?;
-    let from_file = instructions_file.map(|path| flags.job.text.reader().file(path)).transpose()?;
-    let mut source = flags.job.open(&flags.sharing, Keeping::Memory)?;
-    source.opened.options.drafts = DraftSettings::NONE;
-    let opened = &source.opened;
-    let codec = opened.codec()?;
-    let context = opened.config().max_position_embeddings;
-    let rubric = Rubric::new(
-        &codec,
-        context,
-        &flags.labels,
-        from_file.as_deref().or(flags.instructions.as_deref()),
-    )?;
+    let table = match &flags.inputs[..] {
+        [only] => flags.table.reader().table(only)?,
+        _ => None,
+    };
+    table.map_or_else(|| label_documents(flags), |input| label_rows(flags, input))
+}
+
+fn label_documents(flags: &Flags) -> Result<ExitCode> {
+    ensure!(
+        flags.columns.is_empty() && flags.header() == HeaderChoice::Find,
+        "each of these files gets one label, so they have no columns or header.\n\
+         Leave out --column, --header-line and --no-header, or give one table at a time."
+    );
+    let (files, destination) = flags.table.documents(&flags.inputs, None)?;
+    let (source, codec, rubric) = flags.open()?;
+    flags.table.study(
+        Labelling::new(&codec, rubric, flags.review_below),
+        files,
+        destination,
+        source,
+    )
+}
+
+fn label_rows(flags: &Flags, input: Input) -> Result<ExitCode> {
+    let job = &flags.table.job;
+    let destination = flags.table.destination(flags.inputs.iter())?;
+    let (source, codec, rubric) = flags.open()?;
     let settings = Settings {
         selection: Selection { names: &flags.columns, header: flags.header() },
         review_below: flags.review_below,
-        has_decimal_comma: flags.decimal_comma,
-        output: &flags.job.output,
-        shard: flags.job.shard,
+        has_decimal_comma: flags.table.decimal_comma,
+        output: &job.output,
+        shard: job.shard,
     };
-    let classify = Classify::new(input, &codec, rubric, &Basis::of(opened), &settings)?;
+    let classify = Classify::new(input, &codec, rubric, &Basis::of(&source.opened), &settings)?;
     let spec = JobSpec {
         job: &classify,
         destination,
@@ -104,5 +112,5 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
             classify.run(client, room, journal, on_progress)
         },
     };
-    flags.job.execute(source, &spec)
+    job.execute(source, &spec)
 }

@@ -1,4 +1,4 @@
-//! What `batch` and `classify` share: their flags, and the steps of a job from forecast to receipt.
+//! What all jobs share: their flags, and the steps of a job from forecast to receipt.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -23,7 +23,7 @@ use crate::os::Awake;
 use crate::os::system::show_bytes;
 
 /// The output is complete, and some of its items are errors.
-const SOME_FAILED: u8 = 3;
+pub const SOME_FAILED: u8 = 3;
 const PAST_DEADLINE: u8 = 4;
 const MOST_OWN_BYTES: usize = 256 << 20;
 

@@ -9,7 +9,6 @@ use jiff::ZonedDateTime;
 use super::terminal::show;
 use crate::bench::forecast::is_worth_modelling;
 use crate::engine::Planned;
-use crate::jobs::batch::USUAL_REPLY;
 use crate::jobs::{Cache, Extent, Forecast, Job, Room};
 use crate::os::system::show_bytes;
 
@@ -88,7 +87,7 @@ pub fn dry_run(job: &dyn Job, planned: &Planned, room: Room, cache: &Cache) -> R
     ));
     show("This forecast is modelled from this machine's measured rates, for a start now.");
     if work.sequences > 0 {
-        show(&format!("Each reply is taken to reach its limit, or {USUAL_REPLY} tokens."));
+        show(&format!("Each reply is taken to reach its limit, or {} tokens.", work.usual_tokens));
         show(if planned.has_dspark() {
             "DSpark is taken to be right as often as its authors report. Other drafts are not counted."
         } else {

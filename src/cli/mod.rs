@@ -7,8 +7,10 @@ mod chat;
 mod classify;
 mod deltafin;
 mod doctor;
+mod document_flags;
 mod draft_flags;
 mod events;
+mod extract;
 mod fetch;
 mod gpu_trial;
 mod interrupt;
@@ -18,6 +20,7 @@ mod model_flags;
 mod place;
 mod printer;
 mod prompt_flags;
+mod read;
 mod reply_flags;
 mod report;
 mod run;
@@ -30,6 +33,7 @@ mod size;
 mod states;
 mod status;
 mod synth;
+mod table_flags;
 mod terminal;
 mod text_flags;
 mod values;
@@ -38,6 +42,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use crate::documents::unpack;
 use crate::os::{survive_file_size_limit, system};
 
 /// Runs the whole Kimi K3 on one machine: the trunk stays in memory, and experts stream from SSDs.
@@ -77,8 +82,12 @@ enum Command {
     Status(status::Flags),
     /// Answer a file of requests in OpenAI's Batch format, resumably
     Batch(batch::Flags),
-    /// Label each row of a table or list, resumably
+    /// Label each row of a table, or each of some documents, resumably
     Classify(classify::Flags),
+    /// Fill a table with fields from each of some documents, resumably
+    Extract(extract::Flags),
+    /// Print what the model would be shown of some documents, and their tokens
+    Read(read::Flags),
     /// List or erase the saved states, which hold your text
     States(states::Flags),
     /// Copy experts to further drives, so that all of them read together
@@ -97,6 +106,8 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     #[command(name = crate::compute::wgpu::TRIAL_COMMAND, hide = true)]
     GpuTrial(gpu_trial::Flags),
+    #[command(name = unpack::COMMAND, hide = true)]
+    Unpack { options: String },
 }
 
 /// The whole program: reads the process's arguments and returns its exit status.
@@ -132,6 +143,9 @@ fn execute() -> anyhow::Result<ExitCode> {
         Command::Status(flags) => status::run(&flags),
         Command::Batch(flags) => batch::run(&flags),
         Command::Classify(flags) => classify::run(&flags),
+        Command::Extract(flags) => extract::run(&flags),
+        Command::Read(flags) => read::run(&flags),
+        Command::Unpack { options } => unpack::answer_parent(&options),
         Command::States(flags) => states::run(&flags),
         Command::Place(flags) => place::run(&flags),
         Command::GpuTrial(flags) => gpu_trial::run(&flags),

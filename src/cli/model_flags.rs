@@ -176,7 +176,7 @@ impl ModelFlags {
         let usual = usual_options();
         Ok(Options {
             spine: self.spine,
-            picture_tokens: self.picture_tokens.map(|tokens| tokens.get() as usize),
+            picture_tokens: self.picture_tokens(),
             kernels: Kernels::choose(self.kernels)?,
             threads: self.threads.unwrap_or(usual.threads),
             reader: self.reader,
@@ -191,6 +191,14 @@ impl ModelFlags {
             connect: Some(OnDemand::start),
             ..usual
         })
+    }
+
+    pub fn is_named(&self) -> bool {
+        self.demo || self.location.named_root().is_some()
+    }
+
+    pub fn picture_tokens(&self) -> Option<usize> {
+        self.picture_tokens.map(|tokens| tokens.get() as usize)
     }
 
     /// The real path of the model's directory. `None` for the demo, and if no model is there.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use crate::documents::Reader;
 use crate::os::TextReader;
 use crate::os::system::has_unread_stdin;
 
@@ -42,10 +43,10 @@ impl PromptFlags {
     }
 
     /// The prompt that the flags give, if they give one.
-    pub fn read(&self, reader: TextReader) -> Result<Option<String>> {
+    pub fn read(&self, reader: &Reader) -> Result<Option<String>> {
         let Some(path) = self.file() else { return Ok(self.prompt.clone()) };
         let text =
-            if path == Path::new(STDIN) { read_stdin(reader)? } else { reader.file(path)? };
+            if path == Path::new(STDIN) { read_stdin(reader.text)? } else { reader.text(path)? };
         // White space alone is a raw prompt like any other, but no document to ask about.
         let is_empty = if self.prompt.is_some() { text.trim().is_empty() } else { text.is_empty() };
         ensure!(

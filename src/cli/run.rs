@@ -11,6 +11,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::json;
 
 use super::attachment;
+use super::document_flags::DocumentFlags;
 use super::events::{EventLog, nanoseconds};
 use super::interrupt::{INTERRUPTED, catch_interrupts};
 use super::model_flags::load;
@@ -43,7 +44,7 @@ pub struct Flags {
     /// Answer the prompt as a user's message, once
     #[arg(long)]
     chat: bool,
-    /// A picture or a text file that goes before the prompt, in a chat; repeatable
+    /// A document or a picture that goes before the prompt, in a chat; repeatable
     #[arg(long, value_name = "PATH")]
     file: Vec<PathBuf>,
     /// Answer this conversation: JSON with OpenAI's `messages`, `tools`, `tool_choice` and `response_format`
@@ -69,6 +70,8 @@ pub struct Flags {
     events_jsonl: Option<PathBuf>,
     #[command(flatten)]
     text: TextFlags,
+    #[command(flatten)]
+    documents: DocumentFlags,
     #[command(flatten)]
     reply: ReplyFlags,
     #[command(flatten)]
@@ -343,7 +346,7 @@ impl Flags {
     }
 
     fn read_input(&self) -> Result<Input> {
-        let mut text = self.prompt.read(self.text.reader())?;
+        let mut text = self.prompt.read(&self.documents.reader(&self.text))?;
         if text.is_none() && self.ids.is_none() && self.messages.is_none() {
             text = read_piped(self.text.reader())?;
         }
@@ -372,8 +375,9 @@ impl Flags {
                 openai::conversation(&body, effort).with_context(|| path.display().to_string())?;
             conversation.effort = self.reply.reasoning_effort.unwrap_or(conversation.effort);
         }
-        let attached = self.file.iter().map(|path| attachment::read(path, self.text.reader()));
-        let mut content = attached.collect::<Result<Vec<_>>>()?;
+        let reader = self.documents.reader(&self.text);
+        let attached = self.file.iter().map(|path| attachment::read(path, &reader));
+        let mut content = attached.collect::<Result<Vec<_>>>()?.concat();
         let has_no_input = content.is_empty() && self.messages.is_none();
         content.extend(text.or_else(|| has_no_input.then(|| FRANCE.into())).map(Part::Text));
         if !content.is_empty() {

@@ -11,6 +11,7 @@ use encoding_rs::{UTF_8, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::hashing::sha256_of;
+use super::sheet::Sheet;
 use crate::os::encoding::{
     Encoding, START_BYTES, choose_encoding, detect_encoding, is_unicode, undecodable,
 };
@@ -22,6 +23,8 @@ pub const LONGEST_LINE_BYTES: usize = 16_000_000;
 pub struct Input {
     pub path: PathBuf,
     pub sha256: String,
+    /// For a workbook. The lines are then those of this sheet.
+    pub sheet: Option<Sheet>,
     file: File,
     stamp: Stamp,
     encoding: &'static Encoding,
@@ -92,8 +95,25 @@ impl Input {
             has_mark: Encoding::for_bom(&start).is_some(),
             sha256: sha256_of(At(&file, 0)).map_err(unreadable)?,
             path: path.to_owned(),
+            sheet: None,
             file,
             stamp,
+        })
+    }
+
+    /// `lines` are those of the `sheet` that was unpacked from the workbook at `path`.
+    pub(super) fn of_sheet(path: &Path, sheet: Sheet, lines: File) -> Result<Self> {
+        let unreadable = |error| unreadable(path, error);
+        Ok(Self {
+            path: path.to_owned(),
+            sha256: File::open(path).and_then(sha256_of).map_err(unreadable)?,
+            sheet: Some(sheet),
+            stamp: stamp(&lines).map_err(unreadable)?,
+            file: lines,
+            encoding: UTF_8,
+            implied_encoding: UTF_8,
+            // Whoever keeps workbooks opens a CSV in a spreadsheet.
+            has_mark: true,
         })
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::draft::Speculator;
 use super::open::MakeReader;
 use super::{Engine, Planned};
+use crate::compute::Accelerator;
 use crate::model::script::Script;
 
 impl Engine {
@@ -24,12 +25,17 @@ impl Engine {
 
 impl Planned {
     /// The engine will read experts through these readers, which can model a drive. They give the same
-    /// bytes for every expert, whose pieces have these checksums.
-    pub fn set_readers(&mut self, make_reader: MakeReader, sums: &[u64]) {
+    /// bytes for every expert, whose pieces have these checksums. Its buffers are pinned for `copier`.
+    pub fn set_readers(
+        &mut self,
+        make_reader: MakeReader,
+        sums: &[u64],
+        copier: Arc<dyn Accelerator>,
+    ) {
         let drives = Arc::make_mut(&mut self.opened.install.drives);
         for expert in 0..drives.config.expert_count() {
             drives.checksums.record(expert, sums);
         }
-        self.make_reader = Some(make_reader);
+        self.make_reader = Some((make_reader, copier));
     }
 }

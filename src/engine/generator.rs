@@ -141,9 +141,11 @@ impl Generator {
             return Ok(());
         }
         let id = self.choose(logits)?;
-        emit(
-            self.push(id, self.generation.scores.map(|count| Score::of(logits, Some(id), count)))?,
-        );
+        let score = self.generation.scores.map(|count| match &self.generation.watched[..] {
+            [] => Score::of(logits, Some(id), count),
+            watched => Score::of_ids(logits, Some(id), watched.to_vec()),
+        });
+        emit(self.push(id, score)?);
         Ok(())
     }
 

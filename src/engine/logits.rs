@@ -21,7 +21,10 @@ pub fn log_softmax(logits: &[f32]) -> impl Fn(u32) -> f32 + Copy {
 
 impl Score {
     pub fn of(logits: &[f32], next: Option<u32>, count: usize) -> Self {
-        let ids = highest(logits, count);
+        Self::of_ids(logits, next, highest(logits, count))
+    }
+
+    pub fn of_ids(logits: &[f32], next: Option<u32>, ids: Vec<u32>) -> Self {
         let logprob = log_softmax(logits);
         Self {
             logprob: next.map(logprob),

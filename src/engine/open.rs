@@ -17,7 +17,7 @@ use super::{Engine, Generation, Mode, Totals};
 use crate::checkpoint::vision::VisionPlaces;
 use crate::checkpoint::{Config, demo, synth};
 use crate::compute::wgpu::Trials;
-use crate::compute::{Cpu, Device, Kernels, Precision, Processor};
+use crate::compute::{Accelerator, Cpu, Device, Kernels, Precision, Processor};
 use crate::engine::draft::{DraftSettings, Found, Speculator};
 use crate::os::reader::{Reader, ReaderKind};
 use crate::os::system;
@@ -317,7 +317,7 @@ pub struct Planned {
     plan: MemoryPlan,
     drafters: Vec<Found>,
     purpose: Purpose,
-    pub(super) make_reader: Option<MakeReader>,
+    pub(super) make_reader: Option<(MakeReader, Arc<dyn Accelerator>)>,
 }
 
 impl Planned {
@@ -399,6 +399,7 @@ impl Planned {
         let residency = plan.residency.clone();
         let kept = plan.split(load, rows).kept;
         let drives = Arc::clone(&install.drives);
+        let (make_reader, copier) = make_reader.unzip();
         let mut experts = match make_reader {
             Some(make) => {
                 Experts::with_readers(drives, install.drives.list.iter().map(make).collect())
@@ -450,7 +451,8 @@ impl Planned {
         runner.make_room(load, rows)?;
         runner.loaded_bytes = runner.trunk.bytes_read();
         let Runner { processor, experts, .. } = &mut runner;
-        processor.cpu().install(|| experts.reserve(reads, processor.card(), &reserving))?;
+        let card = processor.card().or(copier.as_deref());
+        processor.cpu().install(|| experts.reserve(reads, card, &reserving))?;
         Ok(Engine {
             scheduler: Scheduler::new(Settings {
                 keeping,

@@ -100,6 +100,8 @@ pub struct Generation {
     pub prompt_scores: Option<usize>,
     /// Asks for a [`Score`] with so many of the likeliest ids for each token of the reply.
     pub scores: Option<usize>,
+    /// If there are any, those scores hold these ids instead of the likeliest.
+    pub watched: Vec<u32>,
     /// Whether a pass that only cancelled tasks are in may be dropped for this one.
     pub supersedes: bool,
     /// For each choice, tokens that an earlier run generated. They are reported again, and processed
@@ -117,6 +119,7 @@ impl Generation {
             "the prompt is empty, so there is nothing to continue.\nGive it some text or at least one id."
         );
         check_ids(&self.prompt.ids, vocabulary)?;
+        check_ids(&self.watched, vocabulary)?;
         ensure!(tokens <= context, TooLong { tokens, at_least: false, context });
         if let Some(top) = self.prompt_scores.filter(|&top| top > vocabulary) {
             bail!("--top is {top}, but the vocabulary has {vocabulary} ids.\nAsk for fewer.");

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::cache::{Cache, Key};
 use crate::bench::forecast::{Rig, tower_pace};
-use crate::engine::{PlanSummary, Planned};
+use crate::engine::{Generation, PlanSummary, Planned, common_prefix};
 use crate::plan::forecast::{Item, Outlook};
 
 /// The sample ends at so many ids, or so many sequences.
@@ -34,6 +34,8 @@ pub struct Workload {
     /// Replies, and their tokens in all.
     pub sequences: usize,
     pub new_tokens: usize,
+    /// What a reply is taken to have, unless it has a lower limit.
+    pub usual_tokens: usize,
     pub pictures: usize,
     pub picture_tokens: usize,
     pub sample: Vec<Item>,
@@ -43,6 +45,7 @@ pub struct Workload {
     sampled: usize,
     sampled_ids: usize,
     seen: HashSet<Key>,
+    previous_prompt: Vec<u32>,
 }
 
 impl Workload {
@@ -63,6 +66,40 @@ impl Workload {
         self.sampled += 1;
         self.sampled_ids += ids;
         true
+    }
+
+    /// Counts an item that needs replies, each of `usual_tokens` unless it has a lower limit.
+    pub(super) fn add_replies(
+        &mut self,
+        key: Key,
+        generations: &[Generation],
+        usual_tokens: usize,
+        context: usize,
+    ) {
+        let ids = generations.iter().map(|it| (1 + it.more_choices) * it.prompt.ids.len()).sum();
+        let is_sampled = self.add(key, ids);
+        for generation in generations {
+            let prompt = generation.prompt.keys();
+            let shared = common_prefix(&prompt, &self.previous_prompt);
+            for placed in
+                generation.prompt.pictures.iter().filter(|placed| placed.rows.end > shared)
+            {
+                self.pictures += 1;
+                self.picture_tokens += placed.rows.len();
+                self.sample_pictures.extend(is_sampled.then_some(placed.rows.len()));
+            }
+            let choices = 1 + generation.more_choices;
+            let most = usual_tokens.min(context + 1 - prompt.len());
+            let new_tokens = generation.max_new.unwrap_or(usize::MAX).clamp(1, most);
+            self.rows += (prompt.len() - shared).max(1);
+            self.sequences += choices;
+            self.new_tokens += choices * new_tokens;
+            self.usual_tokens = usual_tokens;
+            if is_sampled {
+                self.sample.push(Item::Generate { prompt: prompt.clone(), new_tokens, choices });
+            }
+            self.previous_prompt = prompt;
+        }
     }
 
     pub(super) fn is_sample_full(&self) -> bool {

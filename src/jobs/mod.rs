@@ -3,9 +3,12 @@
 pub mod batch;
 mod cache;
 pub mod classify;
+pub mod extract;
 mod forecast;
 mod journal;
+pub mod papers;
 mod receipt;
+mod replies;
 
 use std::io::Write;
 use std::ops::Range;
@@ -17,6 +20,7 @@ use serde_json::{Value, json};
 use crate::checkpoint::hex;
 use crate::compute::ARITHMETIC_VERSION;
 pub use crate::documents::Input;
+use crate::documents::output::Writer;
 pub use crate::documents::table::{HeaderChoice, Selection};
 use crate::engine::Opened;
 pub use cache::Cache;
@@ -24,6 +28,7 @@ use cache::Keys;
 pub use forecast::{Extent, Forecast, Workload};
 pub use journal::Journal;
 pub use receipt::Destination;
+use replies::USUAL_REPLY;
 
 /// What memory allows a job.
 #[derive(Clone, Copy)]
@@ -87,12 +92,18 @@ impl Basis {
     }
 
     /// A job's terms are all that shapes its results. Work done on other terms is of no use.
-    fn terms(&self, command: &str, input: &Input, shard: Shard, settings: Value) -> Value {
+    fn terms(&self, command: &str, input_sha256: &str, shard: Shard, settings: Value) -> Value {
         let mut terms = self.0.clone();
         terms["command"] = command.into();
-        terms["input_sha256"] = input.sha256.as_str().into();
+        terms["input_sha256"] = input_sha256.into();
         terms["shard"] = format!("{}/{}", shard.number, shard.count).into();
         terms["settings"] = settings;
+        terms
+    }
+
+    /// The terms of a job on one file.
+    fn terms_for(&self, command: &str, input: &Input, shard: Shard, settings: Value) -> Value {
+        let mut terms = self.terms(command, &input.sha256, shard, settings);
         if let Some(encoding) = input.encoding_term() {
             terms["encoding"] = encoding.into();
         }
@@ -117,6 +128,11 @@ pub trait Job {
     fn presentation(&self) -> Value {
         json!({})
     }
+    /// Whether its input is expected to change, as a folder does. It then takes up a changed one from its cache, and
+    /// tries its failed items again.
+    fn follows_its_input(&self) -> bool {
+        false
+    }
     /// Records the results that the journal's cache has. It needs no model.
     fn reuse(&self, journal: &mut Journal) -> Result<()>;
     /// What is to be computed besides the results in `cache`.
@@ -125,21 +141,37 @@ pub trait Job {
     fn write(&self, journal: &Journal, out: &mut dyn Write) -> Result<usize>;
 }
 
-/// Names the first few of a job's bad lines, and counts them all.
+/// What shapes a table of results but not the work.
+fn presentation(writer: &Writer, review_below: Option<f32>) -> Value {
+    let mut presentation = writer.describe();
+    presentation["review_below"] =
+        review_below.and_then(|least| least.to_string().parse::<f64>().ok()).into();
+    presentation
+}
+
+/// Names the first few of a job's bad items, and counts them all.
 #[derive(Default)]
-struct BadLines {
+struct BadItems {
     count: usize,
     is_silent: bool,
 }
 
-impl BadLines {
+impl BadItems {
     const MOST_NAMED: usize = 20;
 
-    fn add(&mut self, line: usize, cause: &str) {
+    fn for_extent(extent: Extent) -> Self {
+        Self { count: 0, is_silent: extent == Extent::Sample }
+    }
+
+    fn add(&mut self, message: &str) {
         self.count += 1;
         if self.count <= Self::MOST_NAMED && !self.is_silent {
-            tracing::warn!("line {line}: {}", cause.replace('\n', " "));
+            tracing::warn!("{}", message.replace('\n', " "));
         }
+    }
+
+    fn add_line(&mut self, line: usize, cause: &str) {
+        self.add(&format!("line {line}: {cause}"));
     }
 }
 

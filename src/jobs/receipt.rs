@@ -77,6 +77,18 @@ impl Destination {
         Ok(Self { output, journal, receipt, cache })
     }
 
+    /// Whether `file` is one that this job has put beside its output, or is that output.
+    pub fn has_written(&self, file: &Path) -> bool {
+        let stem = self.output.file_stem().unwrap_or_default().to_string_lossy();
+        let is_kept = file
+            .file_name()
+            .is_some_and(|name| name.to_string_lossy().starts_with(&format!("{stem}.kept-")))
+            && file.canonicalize().is_ok_and(|file| file.parent() == self.output.parent());
+        let own = [&self.output, &self.journal, &self.receipt, &self.cache];
+        let is_own = is_kept || own.iter().any(|path| is_same_file(file, path));
+        is_own && (self.journal.exists() || self.read_receipt().is_some())
+    }
+
     fn read_receipt(&self) -> Option<Value> {
         read_json(&self.receipt).ok().filter(|receipt| receipt.get(VERSION_KEY).is_some())
     }
@@ -90,7 +102,8 @@ impl Destination {
         for outcome in ["header_bytes", "results_sha256", "items", "failed", "version"] {
             members.remove(outcome);
         }
-        (receipt == heading(job) && results_sha256 == file_sha256(&self.output)?).then_some(failed)
+        let is_current = receipt == heading(job) && results_sha256 == file_sha256(&self.output)?;
+        (is_current && (failed == 0 || !job.follows_its_input())).then_some(failed)
     }
 
     /// Why the file at the output's path must not be replaced, if there is such a file.
@@ -118,7 +131,22 @@ impl Destination {
             anyhow::Ok(())
         };
         make_way(&self.journal, Journal::is_at, "is not a millrace journal")?;
-        let mut journal = Journal::open(&self.journal, &job.terms(), job.items(), restarts)?;
+        let terms = job.terms();
+        let has_other_input = |old: Value| {
+            let differs = |(key, value): &(&String, &Value)| old[key.as_str()] != **value;
+            terms
+                .as_object()
+                .into_iter()
+                .flatten()
+                .filter(differs)
+                .map(|(key, _)| key)
+                .eq(["input_sha256"])
+        };
+        // The cache has all that such a journal has finished.
+        let is_outdated = job.follows_its_input()
+            && Journal::terms_at(&self.journal)?.is_some_and(has_other_input);
+        let mut journal =
+            Journal::open(&self.journal, &terms, job.items(), restarts || is_outdated)?;
         make_way(&self.cache, Cache::is_at, "is not a cache of this millrace's")?;
         if restarts && has_content(&self.cache) {
             fs::remove_file(&self.cache).map_err(|error| self.cannot_use_cache(&error))?;

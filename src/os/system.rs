@@ -3,10 +3,12 @@
 use std::env;
 use std::io::{self, IsTerminal, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use etcetera::base_strategy::{BaseStrategy, choose_native_strategy};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::time::{ClockId, clock_gettime};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::platform;
@@ -59,6 +61,15 @@ fn own_memory() -> Option<(u64, u64)> {
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, wanted);
     let process = system.process(pid).filter(|process| process.memory() > 0)?;
     Some((process.memory(), process.virtual_memory()))
+}
+
+pub fn resident_bytes() -> Option<u64> {
+    own_memory().map(|(resident_bytes, _)| resident_bytes)
+}
+
+/// What all threads of this process have used so far.
+pub fn processor_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
 /// Bytes that an ordinary user may still write on the filesystem of `path`, if it tells.

@@ -22,7 +22,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use sha2::{Digest as _, Sha256};
 
-use crate::checkpoint::vision::VisionPlaces;
+use crate::checkpoint::vision::{PatchLimits, VisionPlaces};
 use crate::os::system::show_bytes;
 use decode::Header;
 pub use format::{is_picture, media_type};
@@ -33,6 +33,10 @@ const MOST_REMEMBERED: usize = 16_384;
 
 /// SHA-256 of all that the model is told of a picture.
 pub type Digest = [u8; 32];
+
+fn digest_of(size: Size, resized: Size, bytes: &[u8]) -> Digest {
+    Sha256::new_with_prefix(format!("{size} {resized} ")).chain_update(bytes).finalize().into()
+}
 
 /// A picture as it was given.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -71,6 +75,22 @@ pub struct Picture {
 }
 
 impl Picture {
+    /// For a look at a picture without a model that sees. An error's message goes on from the picture's name.
+    pub fn as_released(file: &PictureFile, most_tokens: Option<usize>) -> Result<Self> {
+        let header = Header::read(&file.bytes)?;
+        let limits = PatchLimits::from_settings(&serde_json::Value::Null)?;
+        let size = header.size;
+        let resized = size.within_tokens(limits, most_tokens.unwrap_or(usize::MAX));
+        let digest = digest_of(size, resized, &header.decode(resized)?.rgb);
+        Ok(Self {
+            file: file.clone(),
+            size,
+            resized,
+            digest,
+            decoding_bytes: header.decoding_bytes(),
+        })
+    }
+
     pub fn tokens(&self) -> usize {
         self.resized.tokens()
     }
@@ -113,20 +133,16 @@ impl PictureReader {
             show_bytes(decoding_bytes as u64),
             show_bytes(self.most_bytes as u64)
         );
-        let digest_of = |bytes: &[u8]| -> Digest {
-            Sha256::new_with_prefix(format!("{size} {resized} "))
-                .chain_update(bytes)
-                .finalize()
-                .into()
-        };
-        let of_file = digest_of(&file.bytes);
+        let of_file = digest_of(size, resized, &file.bytes);
         let mut checked = self.checked.lock().unwrap_or_else(PoisonError::into_inner);
         if checked.len() == MOST_REMEMBERED {
             checked.clear();
         }
         let digest = match checked.entry(of_file) {
             Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(place) => *place.insert(digest_of(&header.decode(resized)?.rgb)),
+            Entry::Vacant(place) => {
+                *place.insert(digest_of(size, resized, &header.decode(resized)?.rgb))
+            }
         };
         Ok(Picture { file: file.clone(), size, resized, digest, decoding_bytes })
     }

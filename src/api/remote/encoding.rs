@@ -86,6 +86,7 @@ struct GenerationForm {
     guide: Option<Guide>,
     prompt_scores: Option<usize>,
     scores: Option<usize>,
+    watched: Vec<u32>,
     supersedes: bool,
     #[serde(with = "as_bits")]
     known: Vec<Vec<(u32, Option<Score>)>>,

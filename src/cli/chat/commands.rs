@@ -112,18 +112,23 @@ impl Chat<'_> {
     }
 
     fn attach(&mut self, path: PathBuf) -> Result<String> {
-        let part = attachment::read(&path, self.flags.text.reader())?;
-        let tokens = match &part {
-            Part::Text(text) => self.codec.encode_raw(text, self.context)?.len(),
-            Part::Picture(file) => {
-                self.check_room_for(file.bytes.len())?;
-                let picture = self.codec.read_picture(file)?;
-                say(&format!("[picture] {}", describe(&picture, self.picture_pace.as_ref())));
-                picture.tokens()
-            }
-        };
+        let parts = attachment::read(&path, &self.flags.documents.reader(&self.flags.text))?;
+        self.check_room_for(
+            parts.iter().filter_map(Part::picture).map(|file| file.bytes.len()).sum(),
+        )?;
+        let mut tokens = 0;
+        for part in &parts {
+            tokens += match part {
+                Part::Text(text) => self.codec.encode_raw(text, self.context)?.len(),
+                Part::Picture(file) => {
+                    let picture = self.codec.read_picture(file)?;
+                    say(&format!("[picture] {}", describe(&picture, self.picture_pace.as_ref())));
+                    picture.tokens()
+                }
+            };
+        }
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        self.attachments.push(part);
+        self.attachments.extend(parts);
         Ok(format!("{name} ({tokens} tokens) goes with your next message"))
     }
 

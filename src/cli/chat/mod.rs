@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
+use super::document_flags::DocumentFlags;
 use super::interrupt::{ChatSignals, INTERRUPTED};
 use super::model_flags::load;
 use super::printer::Printer;
@@ -46,6 +47,8 @@ pub struct Flags {
     load: Option<PathBuf>,
     #[command(flatten)]
     text: TextFlags,
+    #[command(flatten)]
+    documents: DocumentFlags,
     #[command(flatten)]
     reply: ReplyFlags,
     #[command(flatten)]

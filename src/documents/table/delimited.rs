@@ -49,7 +49,8 @@ impl Layout {
             _ => 1 + usize::from(declared.is_some()),
         };
         let is_stated = matches!(choice, HeaderChoice::Line(_));
-        let sample = match declared {
+        // A sheet's cells are apart as surely as those between tabs.
+        let sample = match declared.or(input.sheet.as_ref().map(|_| '\t')) {
             Some(delimiter) => Sample::split(input, delimiter, names, first_line).checked()?,
             None => Sample::take(input, names, first_line, is_stated)?,
         };
@@ -128,7 +129,12 @@ impl Layout {
             let mut record = record?;
             self.check_width(input, &record)?;
             record.cells.resize(self.columns.len(), String::new());
-            Ok(Row { line: record.line, cells: Ok(record.cells), source: None })
+            Ok(Row {
+                line: record.line,
+                cells: Ok(record.cells),
+                types: record.types,
+                source: None,
+            })
         })
     }
 

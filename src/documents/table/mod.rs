@@ -1,14 +1,14 @@
-//! Rows from a CSV, a TSV, JSON Lines or a plain list, one at a time.
+//! Rows from a sheet, a CSV, a TSV, JSON Lines or a plain list, one at a time.
 
 mod delimited;
 mod header;
 mod objects;
-mod output;
 mod records;
 mod sample;
 #[cfg(test)]
 mod tests;
 mod values;
+mod written;
 
 use std::path::Path;
 
@@ -16,9 +16,10 @@ use anyhow::{Result, bail, ensure};
 use unicode_normalization::UnicodeNormalization;
 
 use super::Input;
+use super::sheet::Type;
 pub use delimited::HeaderChoice;
 use delimited::Layout;
-pub use output::{Cell, Writer};
+pub(super) use values::is_formula;
 
 /// The name of a list's one column.
 const TEXT: &str = "text";
@@ -46,11 +47,13 @@ pub struct Row {
     pub line: usize,
     /// A cell for each column, or why the line has none.
     pub cells: Result<Vec<String>, String>,
+    /// Empty unless the table is a sheet.
+    types: Vec<Type>,
     /// The JSON object that the row came from.
     source: Option<String>,
 }
 
-fn extension(path: &Path) -> String {
+pub(super) fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
@@ -69,6 +72,9 @@ pub struct Selection<'a> {
 
 fn format_of(input: &Input, Selection { names, header }: Selection) -> Result<Format> {
     let table = || Layout::find(input, names, header).map(Format::Delimited);
+    if input.sheet.is_some() {
+        return table();
+    }
     let extension = extension(&input.path);
     let start = || input.lines().take(TELLING_LINES).filter_map(|line| line.ok()?.1.ok());
     let is_json = ["json", "jsonl", "ndjson"].contains(&extension.as_str());
@@ -168,6 +174,7 @@ impl Table {
                 line.map(|(line, text)| Row {
                     line,
                     cells: text.map(|text| vec![text]),
+                    types: Vec::new(),
                     source: None,
                 })
             })),

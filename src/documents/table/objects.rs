@@ -59,7 +59,7 @@ pub fn row((line, text): Line, columns: &[String]) -> Row {
     let text = match text {
         Ok(text) if text.trim_start().starts_with('"') => format!("{{\"{TEXT}\":{}}}", text.trim()),
         Ok(text) => text.trim().to_owned(),
-        Err(cause) => return Row { line, cells: Err(cause), source: None },
+        Err(cause) => return Row { line, cells: Err(cause), types: Vec::new(), source: None },
     };
     let mended = mend_surrogates(&text);
     // Numbers stay as they were typed.
@@ -77,5 +77,5 @@ pub fn row((line, text): Line, columns: &[String]) -> Row {
                 error.to_string().replace(" at line 1 column", " at column")
             )
         });
-    Row { line, source: cells.is_ok().then(|| mended.into_owned()), cells }
+    Row { line, source: cells.is_ok().then(|| mended.into_owned()), cells, types: Vec::new() }
 }

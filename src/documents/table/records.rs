@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow};
 use super::values::Kind;
 use crate::documents::Input;
 use crate::documents::input::{BadLine, LONGEST_LINE_BYTES, RawLine};
+use crate::documents::sheet::Type;
 
 /// As many cells as a spreadsheet's row holds.
 const MOST_CELLS: usize = 16_384;
@@ -15,6 +16,8 @@ pub struct Record {
     /// A quoted line break makes it later than `line`.
     pub last_line: usize,
     pub cells: Vec<String>,
+    /// Empty unless the record is a sheet's row.
+    pub types: Vec<Type>,
 }
 
 impl Record {
@@ -56,6 +59,11 @@ impl<Lines: Iterator<Item = Result<RawLine>>> Splitter<'_, Lines> {
             return Ok(None);
         };
         let text = text.map_err(|fault| self.refusal(number, &self.input.explain(fault)))?;
+        if let Some(sheet) = &self.input.sheet {
+            let (cells, types) =
+                if text.is_empty() { Default::default() } else { sheet.row(&text)? };
+            return Ok(Some(Record { line: number, last_line: number, cells, types }));
+        }
         let mut pending = Pending { line: number, last_line: number, text, ending };
         let mut cells = Vec::new();
         let mut start = 0;
@@ -71,7 +79,7 @@ impl<Lines: Iterator<Item = Result<RawLine>>> Splitter<'_, Lines> {
         if self.is_several_rows(&pending.text, cells.len()) {
             return Err(self.stray_quote(number, "that joins it to the rows below"));
         }
-        Ok(Some(Record { line: number, last_line: pending.last_line, cells }))
+        Ok(Some(Record { line: number, last_line: pending.last_line, cells, types: Vec::new() }))
     }
 
     /// The cell that begins at `start`, and the place of the delimiter that ends it.

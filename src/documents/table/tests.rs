@@ -1,4 +1,5 @@
 use super::*;
+use crate::documents::output::Cell;
 
 fn open_with(name: &str, bytes: &[u8], names: &[&str], header: HeaderChoice) -> Result<Table> {
     let directory = tempfile::tempdir().unwrap();
@@ -253,11 +254,10 @@ fn cells_come_back_as_typed_and_none_runs() {
     let written = |input: &str, text: &str, output: &str| {
         let table = open(input, text.as_bytes(), &[]).unwrap();
         let writer =
-            Writer::new(&table, Path::new(output), vec!["label".into(), "p".into()], false);
-        let mut out = writer.header().unwrap();
-        for row in table.read() {
-            writer.write(&mut out, &row.unwrap(), &[Cell::Text("=a"), Cell::Number(0.5)]).unwrap();
-        }
+            table.writer(Path::new(output), vec!["label".into(), "p".into()], false).unwrap();
+        let added = || vec![Cell::Text("=a".into()), Cell::Probability(0.5)];
+        let mut out = Vec::new();
+        writer.write(&mut out, table.read().map(|row| Ok(table.line(row?, added())))).unwrap();
         String::from_utf8(out).unwrap()
     };
     assert_eq!(

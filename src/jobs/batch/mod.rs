@@ -10,15 +10,13 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{BadLines, Basis, Cache, Extent, Input, Job, Journal, Keys, Room, Shard, Workload};
+use super::{
+    BadItems, Basis, Cache, Extent, Input, Job, Journal, Keys, Room, Shard, USUAL_REPLY, Workload,
+};
 use crate::api::openai::{Intake, Kind};
 use crate::documents::input::Line;
-use crate::engine::common_prefix;
-use crate::plan::forecast::Item;
 use line::{Envelope, Request};
 
-/// What a forecast takes a reply's length to be if its limit is higher.
-pub const USUAL_REPLY: usize = 1000;
 /// Lines run in so many groups, by how long their replies may be.
 const LENGTH_GROUPS: u8 = 4;
 
@@ -77,7 +75,7 @@ impl<'a> Batch<'a> {
             json!({ "reasoning_effort": intake.effort.name(), "max_tokens": intake.most_new });
         Ok(Self {
             keys: basis.keys("batch", &json!([settings, model])),
-            terms: basis.terms("batch", &input, shard, settings),
+            terms: basis.terms_for("batch", &input, shard, settings),
             input,
             intake,
             model,
@@ -129,10 +127,10 @@ impl<'a> Batch<'a> {
     }
 }
 
-fn note_failure(bad_lines: &mut BadLines, output: &Value) {
+fn note_failure(bad_lines: &mut BadItems, output: &Value) {
     let line = output["error"]["line"].as_u64().unwrap_or(0);
     let message = output["error"]["message"].as_str().unwrap_or_default();
-    bad_lines.add(line as usize, message.split_once(": ").map_or("", |(_, cause)| cause));
+    bad_lines.add_line(line as usize, message.split_once(": ").map_or("", |(_, cause)| cause));
 }
 
 impl Job for Batch<'_> {
@@ -156,8 +154,7 @@ impl Job for Batch<'_> {
 
     fn workload(&self, room: Room, cache: &Cache, extent: Extent) -> Result<Workload> {
         let mut work = Workload::default();
-        let mut bad_lines = BadLines { count: 0, is_silent: extent == Extent::Sample };
-        let mut previous_prompt = Vec::new();
+        let mut bad_lines = BadItems::for_extent(extent);
         for (item, line) in self.lines() {
             if extent == Extent::Sample && work.is_sample_full() {
                 break;
@@ -170,37 +167,16 @@ impl Job for Batch<'_> {
             else {
                 continue;
             };
-            let ids: usize = asked.style.prompts.iter().map(Vec::len).sum();
-            let is_sampled = work.add(key, asked.style.choices * ids);
-            for (request, _) in asked.requests {
-                for tokens in request.prompt.pictures.iter().map(|placed| placed.rows.len()) {
-                    work.pictures += 1;
-                    work.picture_tokens += tokens;
-                    work.sample_pictures.extend(is_sampled.then_some(tokens));
-                }
-                let prompt = request.prompt.keys();
-                let choices = 1 + request.more_choices;
-                let most = USUAL_REPLY.min(room.context + 1 - prompt.len());
-                let new_tokens = request.max_new.unwrap_or(usize::MAX).clamp(1, most);
-                work.rows += (prompt.len() - common_prefix(&prompt, &previous_prompt)).max(1);
-                work.sequences += choices;
-                work.new_tokens += choices * new_tokens;
-                if is_sampled {
-                    work.sample.push(Item::Generate {
-                        prompt: prompt.clone(),
-                        new_tokens,
-                        choices,
-                    });
-                }
-                previous_prompt = prompt;
-            }
+            let generations =
+                Vec::from_iter(asked.requests.into_iter().map(|(generation, _)| generation));
+            work.add_replies(key, &generations, USUAL_REPLY, room.context);
         }
         work.failed = bad_lines.count;
         Ok(work)
     }
 
     fn write(&self, journal: &Journal, out: &mut dyn Write) -> Result<usize> {
-        let mut bad_lines = BadLines::default();
+        let mut bad_lines = BadItems::default();
         for item in self.items() {
             let Some(result) = journal.result(item)? else { continue };
             if let Err(json) = &result {

@@ -1,7 +1,9 @@
 //! A label for each row of a table, read off the logits with no decoding.
 
+mod documents;
 mod rubric;
 mod runner;
+mod verdict;
 
 use std::io::Write;
 use std::ops::Range;
@@ -10,12 +12,14 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::{BadLines, Basis, Cache, Extent, Input, Job, Journal, Keys, Room, Shard, Workload};
-use crate::compute::math::highest;
-use crate::documents::table::{Cell, HeaderChoice, Row, Selection, Table, Writer};
+use super::{BadItems, Basis, Cache, Extent, Input, Job, Journal, Keys, Room, Shard, Workload};
+use crate::documents::output::Writer;
+use crate::documents::table::{HeaderChoice, Row, Selection, Table};
 use crate::plan::forecast::Item;
 use crate::text::Codec;
+pub use documents::Labelling;
 pub use rubric::Rubric;
+use verdict::Verdicts;
 
 pub struct Settings<'a> {
     pub selection: Selection<'a>,
@@ -30,7 +34,7 @@ pub struct Classify<'a> {
     codec: &'a Codec,
     rubric: Rubric,
     writer: Writer,
-    review_below: Option<f32>,
+    verdicts: Verdicts,
     terms: Value,
     keys: Keys,
     items: Range<usize>,
@@ -45,11 +49,8 @@ impl<'a> Classify<'a> {
         settings: &Settings,
     ) -> Result<Self> {
         let table = Table::open(input, settings.selection)?;
-        let mut added = vec!["label".to_owned()];
-        added.extend(rubric.names.iter().map(|name| format!("p_{name}")));
-        added.extend(
-            ["margin".to_owned()].into_iter().chain(settings.review_below.map(|_| "review".into())),
-        );
+        let verdicts =
+            Verdicts { labels: rubric.names.clone(), review_below: settings.review_below };
         let mut asked = json!({ "labels": rubric.names, "system": rubric.text, "columns": table.chosen_names() });
         if let Some(numbers) = table.chosen_numbers() {
             asked["column_numbers"] = numbers.into();
@@ -59,12 +60,19 @@ impl<'a> Classify<'a> {
             HeaderChoice::Line(line) if line.get() > 1 => asked["header_line"] = line.get().into(),
             HeaderChoice::Line(_) | HeaderChoice::Find => {}
         }
+        if let Some(sheet) = &table.input.sheet {
+            asked["sheet"] = sheet.name.as_str().into();
+        }
+        let items = settings.shard.of(table.rows);
+        let writer =
+            table.writer(settings.output, verdicts.columns(), settings.has_decimal_comma)?;
+        writer.check_room(items.len())?;
         Ok(Self {
-            writer: Writer::new(&table, settings.output, added, settings.has_decimal_comma),
-            terms: basis.terms("classify", &table.input, settings.shard, asked),
+            writer,
+            terms: basis.terms_for("classify", &table.input, settings.shard, asked),
             keys: basis.keys("classify", &json!([rubric.names, rubric.text])),
-            items: settings.shard.of(table.rows),
-            review_below: settings.review_below,
+            items,
+            verdicts,
             table,
             codec,
             rubric,
@@ -93,26 +101,6 @@ impl<'a> Classify<'a> {
         }
         Ok(None)
     }
-
-    /// A row with no label is for a person to look at too.
-    fn verdict(&self, shares: &[f32]) -> Vec<Cell<'_>> {
-        let mut cells = Vec::from_iter((0..self.rubric.names.len() + 2).map(|_| Cell::Empty));
-        let mut margin = None;
-        if let [first, second] = highest(shares, 2)[..] {
-            // The margin is rounded as it is written, so that the mark agrees with the figure.
-            let written = format!("{:.6}", shares[first as usize] - shares[second as usize])
-                .parse()
-                .unwrap_or(0.0);
-            let numbers = shares.iter().copied().chain([written]).map(Cell::Number);
-            cells = vec![Cell::Text(&self.rubric.names[first as usize])];
-            cells.extend(numbers);
-            margin = Some(written);
-        }
-        cells.extend(
-            self.review_below.map(|least| Cell::Flag(margin.is_none_or(|margin| margin < least))),
-        );
-        cells
-    }
 }
 
 impl Job for Classify<'_> {
@@ -125,10 +113,7 @@ impl Job for Classify<'_> {
     }
 
     fn presentation(&self) -> Value {
-        let mut presentation = self.writer.describe();
-        presentation["review_below"] =
-            self.review_below.and_then(|least| least.to_string().parse::<f64>().ok()).into();
-        presentation
+        super::presentation(&self.writer, self.verdicts.review_below)
     }
 
     fn reuse(&self, journal: &mut Journal) -> Result<()> {
@@ -145,7 +130,7 @@ impl Job for Classify<'_> {
         let Rubric { prefix, label_rows, .. } = &self.rubric;
         let mut work = Workload::default();
         let mut texts = Vec::new();
-        let mut bad_lines = BadLines { count: 0, is_silent: extent == Extent::Sample };
+        let mut bad_lines = BadItems::for_extent(extent);
         for (_, row) in self.rows() {
             if extent == Extent::Sample && work.is_sample_full() {
                 break;
@@ -153,7 +138,7 @@ impl Job for Classify<'_> {
             let row = row?;
             let line = row.line;
             let text = self.text(row).unwrap_or_else(|cause| {
-                bad_lines.add(line, &cause);
+                bad_lines.add_line(line, &cause);
                 String::new()
             });
             let key = self.keys.of(&text);
@@ -167,7 +152,7 @@ impl Job for Classify<'_> {
                         texts.push(ids);
                     }
                 }
-                Err(cause) => bad_lines.add(line, &cause),
+                Err(cause) => bad_lines.add_line(line, &cause),
             }
         }
         if !texts.is_empty() {
@@ -183,24 +168,23 @@ impl Job for Classify<'_> {
     }
 
     fn write(&self, journal: &Journal, out: &mut dyn Write) -> Result<usize> {
-        let header = self.writer.header()?;
-        let mut bad_lines = BadLines::default();
+        let mut bad_lines = BadItems::default();
         let mut empty = 0;
-        out.write_all(&header)?;
-        for (item, row) in self.rows() {
+        let line = |(item, row): (usize, Result<Row>)| {
             let row = row?;
             let result = journal.result(item)?.context("a row has no result")?;
             if let Err(cause) = &result {
-                bad_lines.add(row.line, &serde_json::from_str::<String>(cause)?);
+                bad_lines.add_line(row.line, &serde_json::from_str::<String>(cause)?);
             }
             empty += usize::from(result.as_deref() == Ok("[]"));
             let shares: Vec<f32> =
                 result.map_or(Ok(Vec::new()), |json| serde_json::from_str(&json))?;
-            self.writer.write(out, &row, &self.verdict(&shares))?;
-        }
+            Ok(self.table.line(row, self.verdicts.cells(&shares)))
+        };
+        let header_bytes = self.writer.write(out, self.rows().map(line))?;
         if empty > 0 {
             tracing::warn!("rows with no text, and so no label: {empty}");
         }
-        self.table.input.check_unchanged().map(|()| header.len())
+        self.table.input.check_unchanged().map(|()| header_bytes)
     }
 }

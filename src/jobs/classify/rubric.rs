@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use crate::compute::math::exp;
 use crate::engine::{Labels, common_prefix};
-use crate::text::{Codec, Conversation, Effort, Message, Role};
+use crate::text::{Codec, Conversation, Effort, Message, Part, Role};
 
 const MOST_LABELS: usize = 1000;
 const LONGEST_LABEL_BYTES: usize = 200;
@@ -55,13 +55,8 @@ impl Rubric {
             "{instructions}\nAnswer with one of these labels and nothing else: {}",
             names.join(", ")
         );
-        let render = |item: &str| {
-            let messages = vec![Message::new(Role::System, &text), Message::new(Role::User, item)];
-            codec.render(
-                &Conversation { messages, effort: Effort::None, ..Conversation::default() },
-                context,
-            )
-        };
+        let render =
+            |item: &str| codec.render(&Self::chat(&text, vec![Part::Text(item.into())]), context);
         let mut prefix = render("")?.ids;
         let suffix = prefix.split_off(common_prefix(&prefix, &render("x")?.ids));
 
@@ -82,6 +77,12 @@ impl Rubric {
             "the instructions and labels fill the model's context of {context} tokens.\nShorten them."
         );
         Ok(Self { names, text, prefix, suffix, labels, label_rows, room })
+    }
+
+    pub fn chat(system: &str, item: Vec<Part>) -> Conversation {
+        let item = Message { content: item, ..Message::new(Role::User, "") };
+        let messages = vec![Message::new(Role::System, system), item];
+        Conversation { messages, effort: Effort::None, ..Conversation::default() }
     }
 
     /// The ids that follow the prefix, or why there are none. `most_ids` is what memory allows.

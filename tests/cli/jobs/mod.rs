@@ -169,6 +169,41 @@ fn thirty_kills_change_no_byte_of_a_batch_or_its_receipt() {
 }
 
 #[test]
+fn thirty_kills_change_no_byte_of_what_is_extracted() {
+    let fixture = Fixture::empty();
+    fs::create_dir(fixture.path("in")).unwrap();
+    for number in 1..=4 {
+        let text = format!(
+            "Invoice INV-{number} from Acme Ltd, dated 2026-03-0{number}, total {number}20.50"
+        );
+        fixture.write_lines(&format!("in/{number}.txt"), &[text]);
+    }
+    let extract = |output: &str| {
+        let mut command = fixture.millrace();
+        command.env("TMPDIR", fixture.path(""));
+        command.args([
+            "extract",
+            "in",
+            "--demo",
+            "--fields",
+            "vendor,total:number",
+            "--output",
+            output,
+        ]);
+        command
+    };
+    let started = std::time::Instant::now();
+    succeed(&mut extract("calm.csv"));
+    let most_ms = started.elapsed().as_millis() as u64;
+    finish_despite_kills(
+        extract("killed.csv"),
+        &fixture.path("killed.csv"),
+        &fixture.read("calm.csv"),
+        most_ms,
+    );
+}
+
+#[test]
 fn thirty_kills_change_no_byte_of_the_labels() {
     let fixture = Fixture::with_ledger(90);
     succeed(&mut fixture.classify("in.csv", "calm.csv"));
