@@ -117,7 +117,8 @@ impl Reader {
         let is_text = begun.kind == Kind::Text;
         let document = Document { parts: self.parts(begun)? };
         let text = document.text();
-        let is_control = |character: &char| character.is_control() && !character.is_whitespace();
+        // A log may be full of the escapes that colour it.
+        let is_control = |it: &char| it.is_control() && !it.is_whitespace() && *it != '\x1b';
         ensure!(
             !is_text || text.chars().filter(is_control).count() <= 8 + text.len() / 20,
             "{name} is not text, nor any other kind of file that millrace reads.\n{SAVE_AS_KNOWN}"

@@ -86,7 +86,7 @@ def stream(content, entries=""):
 
 def pdf_of(objects):
     """The objects are numbered from 2, and the first is the tree of pages."""
-    out, offsets = b"%PDF-1.7\n", []
+    out, offsets = bytearray(b"%PDF-1.7\n"), []
     for number, body in enumerate(["<< /Type /Catalog /Pages 2 0 R >>", *objects], 1):
         offsets.append(len(out))
         out += b"%d 0 obj\n%s\nendobj\n" % (
@@ -96,7 +96,7 @@ def pdf_of(objects):
     table = "".join(f"{offset:010} 00000 n \n" for offset in offsets)
     size = len(offsets) + 1
     end = f"trailer\n<< /Size {size} /Root 1 0 R >>\nstartxref\n{len(out)}\n%%EOF\n"
-    return out + f"xref\n0 {size}\n0000000000 65535 f \n{table}{end}".encode()
+    return bytes(out) + f"xref\n0 {size}\n0000000000 65535 f \n{table}{end}".encode()
 
 
 def lines(*texts):

@@ -8,6 +8,7 @@ import os
 import random
 import shutil
 import subprocess
+import zlib
 
 import openpyxl
 import papers
@@ -212,9 +213,9 @@ def test_a_scan_reaches_a_model_that_sees_in_every_command(do, tmp_path):
         "in/scan.pdf": pdf(papers.SCAN),
         "in/other.pdf": pdf(papers.SCAN.replace(b"\x10", b"\x90")),
     }
-    do("classify", "in", "--labels=ab,ac,b", *model, "--output=out.csv", files=files)
+    do("classify", "in", "--labels=ab,ac,ad,ae", *model, "--output=out.csv", files=files)
     other, scan = table(tmp_path / "out.csv")
-    assert scan["error"] == "" and scan["p_ab"] != other["p_ab"]
+    assert scan["error"] == "" and scan["margin"] != other["margin"]
     assert "scan.pdf, page 1" in do("run", *model, "--file=in/scan.pdf", "--max-new=1").stderr
     do("classify", "in", *LABELS, "--output=blind.csv", status=3)
     assert "is a picture, but" in table(tmp_path / "blind.csv")[0]["error"]
@@ -235,10 +236,17 @@ def test_a_document_gets_the_label_that_its_text_gets_as_a_row_and_is_processed_
     assert as_document < 1.5 * as_row
 
 
-def page_tree(depth):
-    """A few bytes that stand for 10^depth pages."""
-    nodes = [f"<< /Type /Pages /Kids [{f'{at + 3} 0 R ' * 10}] /Count 1 >>" for at in range(depth)]
-    return papers.pdf_of([*nodes, "<< /Type /Page /MediaBox [0 0 9 9] >>"])
+def swelling():
+    """A page whose contents unpack to 2 GB."""
+    packer = zlib.compressobj()
+    start, more = (packer.compress(b" " * 10**7) + packer.flush(zlib.Z_FULL_FLUSH) for _ in "12")
+    packed = start + more * 200
+    contents = b"<< /Length %d /Filter /FlateDecode >>\nstream\n%s\nendstream" % (
+        len(packed),
+        packed,
+    )
+    page = "<< /Type /Page /MediaBox [0 0 9 9] /Contents 4 0 R >>"
+    return papers.pdf_of(["<< /Type /Pages /Kids [3 0 R] /Count 1 >>", page, contents])
 
 
 def nested_forms(depth):
@@ -262,7 +270,7 @@ def test_a_bad_file_fails_alone_with_its_name_and_cause(do, tmp_path):
         "blank.pdf": (pdf(b""), "is empty"),
         "no-contents.pdf": (whole.replace(b"/Contents 4", b"/Contents 9"), "damaged"),
         "many-pages.pdf": (pdf(*[b""] * 10_001), "more than 10000 pages"),
-        "page-tree.pdf": (page_tree(9), "Split it"),
+        "swelling.pdf": (swelling(), "of memory to read"),
         "slow.pdf": (nested_forms(12), "s to read"),
         "bomb.docx": (docx(" " * 101_000_000), "unpacks to more than"),
         "deep.docx": (docx("<w:ins>" * 300 + "</w:ins>" * 300), "nested"),

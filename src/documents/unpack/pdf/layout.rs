@@ -15,7 +15,7 @@ const PARAGRAPH_GAP: f64 = 1.9;
 /// Columns end at an empty band across the whole page.
 const BAND_GAP: f64 = 3.5;
 const NARROWEST_PROSE: f64 = 8.0;
-const LEAST_PROSE_LINES: usize = 3;
+const LEAST_PROSE_LINES: usize = 2;
 const MOST_GUTTERS: usize = 16;
 
 pub struct Glyph {
