@@ -26,7 +26,8 @@ pub fn list(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut seen = HashSet::new();
     for path in paths {
         path.metadata().map_err(|error| unreadable(path, error))?;
-        let walk = WalkDir::new(path).follow_links(true).sort_by_file_name();
+        let walk = WalkDir::new(path).follow_links(true);
+        let first = files.len();
         for entry in walk.into_iter().filter_entry(|entry| !is_left_out(entry)) {
             let file = match entry {
                 Ok(entry) if entry.file_type().is_dir() => continue,
@@ -45,6 +46,7 @@ pub fn list(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
                 path.display()
             );
         }
+        files[first..].sort();
     }
     ensure!(
         !files.is_empty(),

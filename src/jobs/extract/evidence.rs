@@ -50,7 +50,9 @@ fn words(text: &str) -> Vec<String> {
 fn readings(figure: &str) -> impl Iterator<Item = f64> {
     let digits = |text: &str| String::from_iter(text.chars().filter(char::is_ascii_digit));
     let last = figure.rfind(|it: char| !it.is_ascii_digit()).map(|at| figure.split_at(at));
-    let as_whole = last.is_none_or(|(_, rest)| digits(rest).len() == 3).then(|| digits(figure));
+    let as_whole = last
+        .is_none_or(|(whole, rest)| digits(rest).len() == 3 && !whole.starts_with('0'))
+        .then(|| digits(figure));
     let with_fraction =
         last.filter(|(whole, rest)| rest.starts_with(['.', ',']) && !whole.contains(&rest[..1]));
     let with_fraction =
