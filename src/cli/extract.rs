@@ -35,9 +35,9 @@ pub struct Flags {
     /// How much the model thinks about each document
     #[arg(long, value_name = "EFFORT", default_value = "none")]
     reasoning_effort: Effort,
-    /// The most tokens in an answer, with its thinking
-    #[arg(long, value_name = "N", default_value = "8192")]
-    max_tokens: NonZero<usize>,
+    /// The most tokens in an answer, with its thinking [default: from 1024 to 8192, by what is asked]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<NonZero<usize>>,
     #[command(flatten)]
     table: TableFlags,
     #[command(flatten)]
@@ -74,7 +74,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
         fields,
         instructions.as_deref(),
         flags.reasoning_effort,
-        flags.max_tokens.get(),
+        flags.max_tokens.map(NonZero::get),
         flags.review_below,
     )?;
     table.study(extraction, files, destination, source)

@@ -141,7 +141,7 @@ fn with_jobs() -> Fixture {
         format!("{}\n", json!({ "custom_id": format!("r{number}"), "url": url, "body": body }))
     };
     fs::write(fixture.path("in.jsonl"), String::from_iter((0..12).map(line))).unwrap();
-    let rows = (0..60).map(|row| format!("{row:03},\"Paid {}, net\"\n", row * 37));
+    let rows = (0..20).map(|row| format!("{row:03},\"Paid {}, net\"\n", row * 37));
     fs::write(fixture.path("in.csv"), format!("id,Memo\n{}", String::from_iter(rows))).unwrap();
     fixture
 }

@@ -31,15 +31,23 @@ pub struct Extraction<'a> {
     review_below: Option<f32>,
 }
 
+fn usual_tokens(fields: &Fields, effort: Effort) -> usize {
+    let is_short = fields.first_list().is_none() && !effort.thinks();
+    if is_short { FIELD_TOKENS * fields.list.len() } else { USUAL_REPLY }
+}
+
 impl<'a> Extraction<'a> {
     pub fn new(
         codec: &'a Codec,
         fields: Fields,
         instructions: Option<&str>,
         effort: Effort,
-        most_new: usize,
+        most_new: Option<usize>,
         review_below: Option<f32>,
     ) -> Result<Self> {
+        // An answer that runs on holds up the whole job, for a pass a token.
+        let usual_limit = (10 * usual_tokens(&fields, effort)).clamp(1024, 8192);
+        let most_new = most_new.unwrap_or(usual_limit);
         let system = format!("{TASK}\n{}", instructions.unwrap_or_default().trim());
         let conversation = Conversation {
             messages: vec![Message::new(Role::System, system.trim_end())],
@@ -76,8 +84,7 @@ impl Study for Extraction<'_> {
     }
 
     fn usual_tokens(&self) -> usize {
-        let is_short = self.fields.first_list().is_none() && !self.conversation.effort.thinks();
-        if is_short { FIELD_TOKENS * self.fields.list.len() } else { USUAL_REPLY }
+        usual_tokens(&self.fields, self.conversation.effort)
     }
 
     fn ask(&self, document: &Document, context: usize) -> Result<Vec<Generation>> {

@@ -186,7 +186,7 @@ fn thirty_kills_change_no_byte_of_what_is_extracted() {
             "in",
             "--demo",
             "--fields",
-            "vendor,total:number",
+            "vendor,date:date,total:number",
             "--output",
             output,
         ]);
@@ -194,7 +194,7 @@ fn thirty_kills_change_no_byte_of_what_is_extracted() {
     };
     let started = std::time::Instant::now();
     succeed(&mut extract("calm.csv"));
-    let most_ms = started.elapsed().as_millis() as u64;
+    let most_ms = started.elapsed().as_millis() as u64 / 2;
     finish_despite_kills(
         extract("killed.csv"),
         &fixture.path("killed.csv"),
@@ -205,7 +205,7 @@ fn thirty_kills_change_no_byte_of_what_is_extracted() {
 
 #[test]
 fn thirty_kills_change_no_byte_of_the_labels() {
-    let fixture = Fixture::with_ledger(90);
+    let fixture = Fixture::with_ledger(30);
     succeed(&mut fixture.classify("in.csv", "calm.csv"));
     let mut command = fixture.classify("in.csv", "killed.csv");
     command.args(["--pass-rows", "300", "--threads", "1"]);

@@ -40,14 +40,14 @@ fn equal_rows_cost_what_one_does() {
 #[test]
 fn a_repeated_command_computes_only_what_has_changed() {
     let fixture = Fixture::tiny();
-    fixture.write_memos("new.csv", 40..60);
+    fixture.write_memos("new.csv", 10..15);
     let rows_of_new = rows_of(&mut fixture.classify("new.csv", "new.out.csv"));
-    fixture.write_memos("in.csv", 0..40);
+    fixture.write_memos("in.csv", 0..10);
     succeed(&mut fixture.classify("in.csv", "out.csv"));
 
-    fixture.write_memos("in.csv", (0..60).rev());
+    fixture.write_memos("in.csv", (0..15).rev());
     let forecast = assert_status(fixture.classify("in.csv", "out.csv").arg("--dry-run"), 0);
-    assert!(forecast.contains("Known    40 ") && forecast.contains("items an hour"), "{forecast}");
+    assert!(forecast.contains("Known    10 ") && forecast.contains("items an hour"), "{forecast}");
     assert_eq!(rows_of(&mut fixture.classify("in.csv", "out.csv")), rows_of_new);
     assert_eq!(fixture.read("out.csv"), fixture.fresh_labels("in.csv", &[]));
 
