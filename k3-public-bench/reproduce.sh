@@ -37,7 +37,10 @@ part_replay() {
 }
 part_kernels() { log kernels cargo bench -q --bench kernels; }
 part_cpu() { log cpu engine cpu "$(made_up slice)"; }
-part_tower() { log tower-cpu engine tower cpu 3; }
+part_tower() {
+    log tower-cpu engine tower cpu 3
+    log photo-cpu engine photo cpu 1
+}
 part_gpu() { log gpu engine gpu "$(made_up slice)" || echo "skipped: no GPU can be used"; }
 part_start() { log cold-start scripts/cold_start.py --model "$(made_up slice)"; }
 part_peer() {
