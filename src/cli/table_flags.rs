@@ -1,6 +1,6 @@
 //! What `classify` and `extract` share: instructions, a table of results, and a job over documents.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -56,7 +56,7 @@ impl TableFlags {
         Destination::new(&self.job.output, &inputs)
     }
 
-    /// The documents among `paths`. The job's own files may lie in a folder with them, and are none.
+    /// The documents among `paths`. The job's own files are left out, if they lie in a folder with them.
     pub fn documents(
         &self,
         paths: &[PathBuf],
@@ -69,6 +69,7 @@ impl TableFlags {
             !files.is_empty(),
             "there are no files but the job's own.\nCheck that it is the right folder."
         );
+        // This refuses an output that is one of the documents.
         self.destination(files.iter())?;
         Ok((files, destination))
     }
@@ -80,10 +81,9 @@ impl TableFlags {
         destination: Destination,
         source: Source,
     ) -> Result<ExitCode> {
-        let output: &Path = &self.job.output;
         let settings = Settings {
             reader: self.reader(),
-            output,
+            output: &self.job.output,
             has_decimal_comma: self.decimal_comma,
             shard: self.job.shard,
         };

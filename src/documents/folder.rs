@@ -1,10 +1,10 @@
 //! The files that some paths stand for.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use walkdir::{DirEntry, WalkDir};
+use walkdir::WalkDir;
 
 use super::input::unreadable;
 
@@ -13,10 +13,9 @@ const MOST_FILES: usize = 1_000_000;
 const LITTER: [&str; 4] = ["thumbs.db", "desktop.ini", "__macosx", "icon\r"];
 
 /// Office names its lock files after their document, with `~$` in front.
-fn is_left_out(entry: &DirEntry) -> bool {
-    let name = entry.file_name().to_string_lossy().to_lowercase();
-    entry.depth() > 0
-        && (name.starts_with('.') || name.starts_with("~$") || LITTER.contains(&&*name))
+fn is_left_out(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    name.starts_with('.') || name.starts_with("~$") || LITTER.contains(&&*name)
 }
 
 /// The paths keep their order, and a folder's files are sorted by their names' bytes. A link or a folder that cannot
@@ -27,17 +26,16 @@ pub fn list(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     for path in paths {
         path.metadata().map_err(|error| unreadable(path, error))?;
         let walk = WalkDir::new(path).follow_links(true);
+        let is_wanted = |found: &Path| found == path || !is_left_out(found);
         let first = files.len();
-        for entry in walk.into_iter().filter_entry(|entry| !is_left_out(entry)) {
+        for entry in walk.into_iter().filter_entry(|entry| is_wanted(entry.path())) {
             let file = match entry {
                 Ok(entry) if entry.file_type().is_dir() => continue,
                 Ok(entry) => entry.into_path(),
                 Err(error) => error.path().unwrap_or(path).to_owned(),
             };
-            // Emacs locks a file with a hidden link that leads nowhere.
-            let is_hidden = file != *path
-                && file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-            if !is_hidden && (paths.len() == 1 || seen.insert(file.clone())) {
+            // A link that leads nowhere, such as a lock of Emacs, passes the walk's filter unseen.
+            if is_wanted(&file) && (paths.len() == 1 || seen.insert(file.clone())) {
                 files.push(file);
             }
             ensure!(

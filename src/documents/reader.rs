@@ -25,7 +25,7 @@ pub struct Reader {
     pub options: Options,
 }
 
-/// It has at least one part, and no two texts are neighbours.
+/// What the model is shown of a file. No two texts are neighbours.
 pub struct Document {
     pub parts: Vec<Part>,
 }

@@ -128,8 +128,8 @@ pub trait Job {
     fn presentation(&self) -> Value {
         json!({})
     }
-    /// Whether its input is expected to change, as a folder does. It then takes up a changed one from its cache, and
-    /// tries its failed items again.
+    /// Whether its input is expected to change, as a folder does. Such a job resumes from its cache after a
+    /// change, and tries its failed items again when it is repeated.
     fn follows_its_input(&self) -> bool {
         false
     }

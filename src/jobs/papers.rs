@@ -56,7 +56,7 @@ pub struct Settings<'a> {
     pub shard: Shard,
 }
 
-pub struct Paper {
+struct Paper {
     path: PathBuf,
     /// The SHA-256 of its bytes, or why it has none.
     content: Result<String, String>,

@@ -29,6 +29,7 @@ pub use format::{is_picture, media_type};
 pub use pixels::Pixels;
 pub use size::Size;
 
+/// The most pictures whose digests a reader remembers.
 const MOST_REMEMBERED: usize = 16_384;
 
 /// SHA-256 of all that the model is told of a picture.

@@ -159,7 +159,7 @@ impl<'a, D: VisionOps> Trial<'a, D> {
         self.note("a product by heads", &d.linear_by_head(&weights, &x, heads))
     }
 
-    /// A card takes more rows at once than the CPU, and has a kernel of their own for them.
+    /// `bf16_tiled` needs more rows than the CPU's tile holds, so each back end takes them in its own tiles.
     fn tiled_products(&mut self) -> Result<()> {
         let d = self.d;
         let Sizes { rows, outputs, .. } = self.sizes;

@@ -23,7 +23,7 @@ pub struct TermPair {
     integers: [[i8; BLOCK]; 2],
     /// The second is zero if the block has one term.
     scales: [f32; 2],
-    /// What takes back the 1152 by which `floats.wgsl` raises each weight. A term's own is for 128.
+    /// `floats.wgsl` adds 1152 to each weight, and these undo that. `Term::correction` undoes 128, a ninth of it.
     corrections: [f32; 2],
 }
 

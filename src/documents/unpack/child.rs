@@ -21,7 +21,7 @@ pub const COMMAND: &str = "unpack-file";
 const MOST_MEMORY_BYTES: u64 = 1_000_000_000;
 const WATCH_INTERVAL: Duration = Duration::from_millis(10);
 const FIRST_MILLISECONDS: u64 = 8000;
-/// A tenth of what the slowest parser gets through.
+/// Assumed: every parser is several times faster than this on a sound file.
 const BYTES_A_MILLISECOND: u64 = 2000;
 
 type Verdict = Result<Report, String>;

@@ -33,10 +33,9 @@ fn words(text: &str) -> Vec<String> {
     let letters = Vec::from_iter(
         text.nfkd().filter(|it| !is_combining_mark(*it)).flat_map(char::to_lowercase),
     );
-    let is_spaced = |letter: &char| {
-        letter.is_alphabetic() && *letter < '\u{e00}'
-            || ('\u{1000}'..'\u{2e80}').contains(letter) && letter.is_alphabetic()
-    };
+    // These are Thai, Lao and Tibetan, and the scripts from Chinese on.
+    let is_unspaced = |letter: &char| matches!(letter, '\u{e00}'..'\u{1000}' | '\u{2e80}'..);
+    let is_spaced = |letter: &char| letter.is_alphabetic() && !is_unspaced(letter);
     let belong_together =
         |a: &char, b: &char| (a.is_numeric() && b.is_numeric()) || (is_spaced(a) && is_spaced(b));
     letters
