@@ -74,13 +74,11 @@ fn amounts(text: &str) -> Vec<f64> {
                 let joined = figures[index..=last].join(" ");
                 amounts.extend(readings(joined.trim_matches(|it: char| !it.is_ascii_digit())));
             }
-            // In a CSV, a comma parts cells.
-            amounts.extend(
-                figure
-                    .split(',')
-                    .filter(|_| figure.matches(',').count() > 1)
-                    .filter_map(|cell| cell.parse::<f64>().ok()),
-            );
+            // Commas that make no amount part the cells of a CSV.
+            let bare = figure.trim_matches(|it: char| !it.is_ascii_digit());
+            if figure.matches(',').count() > 1 && readings(bare).next().is_none() {
+                amounts.extend(figure.split(',').filter_map(|cell| cell.parse::<f64>().ok()));
+            }
         }
     }
     amounts
@@ -152,8 +150,8 @@ mod tests {
         );
         check(
             json!(310),
-            &["total 310.00", "310,-", "No. 7, 310"],
-            &["3100", "310.50", "1,310.00", "0.310"],
+            &["total 310.00", "310,-", "No. 7, 310", "7,310.00,12"],
+            &["3100", "310.50", "1,310.00", "0.310", "1,234,310.00"],
         );
     }
 
