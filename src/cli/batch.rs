@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use super::job::{JobFlags, JobSpec};
 use super::reply_flags::usual_effort;
 use super::sharing::SharingFlags;
-use crate::api::openai::Intake;
+use crate::api::Intake;
 use crate::documents::output::Format;
 use crate::engine::Keeping;
 use crate::jobs::batch::Batch;

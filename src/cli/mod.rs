@@ -1,6 +1,5 @@
 //! The command line: flags in, terminal output out.
 
-mod attachment;
 mod batch;
 mod benchmark;
 mod chat;

@@ -110,7 +110,7 @@ impl ReplyFlags {
         let request = self.request(is_demo);
         Ok(Generation {
             prompt: codec.render(conversation, context)?,
-            mode: Mode::Chat { thinking: conversation.effort.thinks() },
+            mode: Mode::Chat { thinking: conversation.starts_by_thinking() },
             guide: codec.guide(conversation, self.thinking_budget, request.max_new)?,
             ..request
         })

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::json;
 
-use super::attachment;
 use super::document_flags::DocumentFlags;
 use super::events::{EventLog, nanoseconds};
 use super::interrupt::{INTERRUPTED, catch_interrupts};
@@ -376,7 +375,7 @@ impl Flags {
             conversation.effort = self.reply.reasoning_effort.unwrap_or(conversation.effort);
         }
         let reader = self.documents.reader(&self.text);
-        let attached = self.file.iter().map(|path| attachment::read(path, &reader));
+        let attached = self.file.iter().map(|path| reader.attachment(path));
         let mut content = attached.collect::<Result<Vec<_>>>()?.concat();
         let has_no_input = content.is_empty() && self.messages.is_none();
         content.extend(text.or_else(|| has_no_input.then(|| FRANCE.into())).map(Part::Text));

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -11,17 +12,20 @@ use super::model_flags::{ModelFlags, load};
 use super::reply_flags::usual_effort;
 use super::size::parse_size;
 use super::terminal::say;
-use crate::api::openai::Intake;
+use crate::api::Intake;
 use crate::api::remote::{Description, Listener, Model, Setup};
 use crate::bench::forecast::picture_pace;
 use crate::engine::{Keeping, Service, Sharing};
 use crate::jobs::Basis;
 use crate::os::system;
-use crate::server::{self, Access, Batches, Bodies, JobLimits, Settings};
+use crate::server::{self, Access, Batches, Bodies, JobLimits, Responses, Settings, Shelf};
 use crate::text::{Codec, Effort};
 
 /// The memory for bodies on their way in: this much, or an eighth of the memory.
 const MOST_BODY_BYTES: u64 = 256 << 20;
+
+/// The memory for stored texts, if they may not go to the disk.
+const MOST_STORED_BYTES: u64 = 64 << 20;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -31,7 +35,7 @@ pub struct Flags {
     /// 0 takes any free one
     #[arg(long, default_value_t = 8000)]
     port: u16,
-    /// Require this as `Authorization: Bearer KEY`
+    /// Require this as `Authorization: Bearer KEY` or `x-api-key: KEY`
     #[arg(long, value_name = "KEY", env = "MILLRACE_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
     /// Let pages from this origin call the server, such as http://localhost:3000, or *; repeatable
@@ -60,6 +64,10 @@ pub struct Flags {
     response_memo_bytes: u64,
     #[command(flatten)]
     model: ModelFlags,
+}
+
+pub fn responses_directory() -> Option<PathBuf> {
+    system::home().map(|home| home.join("responses"))
 }
 
 pub fn run(flags: &Flags) -> Result<ExitCode> {
@@ -101,13 +109,21 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     let batches = Batches::new(opened.derived().paths("batches"), Basis::of(&opened), job_bytes);
     let model = Model::of(&opened, flags.model.path());
     let honoured = flags.model.honoured_settings(&opened)?;
+    let on_disk = |directory: Option<PathBuf>| {
+        directory.filter(|_| options.keeping == Keeping::Disk && !is_demo)
+    };
+    let stored_bytes = MOST_STORED_BYTES.min(share / 4) as usize;
+    let shelf = Shelf::new(on_disk(responses_directory()), stored_bytes);
+    let stored_bytes = shelf.memory_bytes();
+    let responses = Responses::new((options.keeping != Keeping::Off).then_some(shelf));
     // Half as much again covers the ids and replies of open requests.
-    let planned = opened.plan(body_bytes + body_bytes / 2 + memo_bytes, true)?;
+    let planned = opened.plan(body_bytes + body_bytes / 2 + memo_bytes + stored_bytes, true)?;
     let picture_pace = picture_pace(&planned);
     let settings = Settings {
         picture_pace: picture_pace.clone(),
         model: model.name.clone(),
         batches,
+        responses,
         is_made_up,
         is_demo,
         access: Access {

@@ -9,6 +9,7 @@ use indicatif::HumanDuration;
 
 use super::chat::private_directory;
 use super::model_flags::LocationFlags;
+use super::serve::responses_directory;
 use super::terminal::{harmless, show};
 use crate::checkpoint::Checkpoint;
 use crate::engine::catalogs;
@@ -20,7 +21,7 @@ const PREVIEW_CHARACTERS: usize = 40;
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// Delete them all, and also the line history and the conversations of `chat`
+    /// Delete them all, and also the kept conversations, the line history of `chat` and the server's stored responses
     #[arg(long)]
     erase: bool,
     #[command(flatten)]
@@ -35,7 +36,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     let total = show_bytes(catalogs.iter().map(|(_, catalog)| catalog.bytes()).sum());
     if flags.erase {
         let directories = catalogs.into_iter().map(|(_, catalog)| catalog.files.directory);
-        for directory in directories.chain(private_directory()) {
+        for directory in directories.chain(private_directory()).chain(responses_directory()) {
             match fs::remove_dir_all(&directory) {
                 Err(error)
                     if ![ErrorKind::NotFound, ErrorKind::NotADirectory].contains(&error.kind()) =>

@@ -25,6 +25,13 @@ pub struct Reader {
     pub options: Options,
 }
 
+impl Default for Reader {
+    fn default() -> Self {
+        let text = TextReader { largest_bytes: unpack::MOST_TEXT_BYTES as u64, encoding: None };
+        Self { text, options: Options::default() }
+    }
+}
+
 /// What the model is shown of a file. No two texts are neighbours.
 pub struct Document {
     pub parts: Vec<Part>,
@@ -47,6 +54,27 @@ impl Document {
         self.parts.iter().map(trim).collect()
     }
 
+    /// Its parts before a question. Tags tell the model where it ends, though a lone picture needs none.
+    pub fn attached_as(self, name: &str) -> Vec<Part> {
+        let mut parts = self.parts;
+        if matches!(parts[..], [Part::Picture(_)]) {
+            return parts;
+        }
+        let opening = format!("<file name=\"{name}\">\n");
+        match &mut parts[0] {
+            Part::Text(text) => text.insert_str(0, &opening),
+            Part::Picture(_) => parts.insert(0, Part::Text(opening)),
+        }
+        let last = parts.pop_if(|part| part.text().is_some());
+        let text = last.as_ref().and_then(Part::text).unwrap_or_default();
+        parts.push(Part::Text(format!("{}\n</file>\n\n", text.trim_end_matches('\n'))));
+        parts
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.parts.iter().map(Part::bytes).sum()
+    }
+
     pub fn has_pictures(&self) -> bool {
         self.parts.iter().any(|part| part.picture().is_some())
     }
@@ -57,7 +85,8 @@ struct Begun<'a> {
     path: &'a Path,
     kind: Kind,
     start: Vec<u8>,
-    rest: File,
+    /// Absent if `start` is all of it.
+    rest: Option<File>,
 }
 
 impl<'a> Begun<'a> {
@@ -66,11 +95,13 @@ impl<'a> Begun<'a> {
         let mut rest = File::open(path).map_err(failed)?;
         let mut start = Vec::new();
         (&mut rest).take(START_BYTES).read_to_end(&mut start).map_err(failed)?;
-        Ok(Self { path, kind: Kind::of(&start), start, rest })
+        Ok(Self { path, kind: Kind::of(&start), start, rest: Some(rest) })
     }
 
     fn stream(self) -> impl Read {
-        io::Cursor::new(self.start).chain(self.rest)
+        let rest =
+            self.rest.map_or_else(|| Box::new(io::empty()) as Box<dyn Read>, |file| Box::new(file));
+        io::Cursor::new(self.start).chain(rest)
     }
 
     fn into_picture(self) -> Result<Part> {
@@ -87,9 +118,9 @@ impl<'a> Begun<'a> {
     }
 
     /// The parsers jump about in a file, so a pipe's bytes are put into one.
-    fn into_file(self) -> io::Result<File> {
-        if self.rest.metadata()?.is_file() {
-            return Ok(self.rest);
+    fn into_file(mut self) -> io::Result<File> {
+        if let Some(file) = self.rest.take_if(|file| file.metadata().is_ok_and(|it| it.is_file())) {
+            return Ok(file);
         }
         let mut copy = tempfile::tempfile()?;
         io::copy(&mut self.stream().take(LARGEST_FILE_BYTES + 1), &mut copy)?;
@@ -112,8 +143,23 @@ impl<'a> Begun<'a> {
 
 impl Reader {
     pub fn document(&self, path: &Path) -> Result<Document> {
-        let name = path.display();
-        let begun = Begun::open(path)?;
+        self.read(Begun::open(path)?)
+    }
+
+    /// A file that goes with a message.
+    pub fn attachment(&self, path: &Path) -> Result<Vec<Part>> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        Ok(self.document(path)?.attached_as(&name))
+    }
+
+    /// A file that has come with a request. Messages call it `name`.
+    pub fn received(&self, name: &str, bytes: Vec<u8>) -> Result<Document> {
+        let kind = Kind::of(&bytes[..bytes.len().min(START_BYTES as usize)]);
+        self.read(Begun { path: Path::new(name), kind, start: bytes, rest: None })
+    }
+
+    fn read(&self, begun: Begun) -> Result<Document> {
+        let name = begun.path.display();
         let is_text = begun.kind == Kind::Text;
         let document = Document { parts: self.parts(begun)? };
         let text = document.text();

@@ -92,8 +92,12 @@ impl Engine {
     }
 
     fn submit(&mut self, task: impl Into<Task>) -> Result<TaskId> {
+        let task = task.into();
         self.states.note_new_task();
-        self.tasks.open(task.into(), &mut self.scheduler, &self.runner.plan)
+        if let (Class::Interactive, Work::Generate(generation)) = (task.class, &task.work) {
+            self.states.mark_opening(&generation.prompt);
+        }
+        self.tasks.open(task, &mut self.scheduler, &self.runner.plan)
     }
 
     /// Ends the task's unfinished choices, and returns their last events.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::{Census, Class, Engine, Event, Output, Task, Totals};
+use super::{Census, Class, Engine, Event, Output, Task, Totals, Work};
 use crate::os::Awake;
 use crate::plan::scheduler::TaskId;
 use crate::store::experts::DriveReport;
@@ -131,6 +131,8 @@ impl Drop for Service {
 struct Listener {
     ticket: u64,
     sink: Sink,
+    /// Tokens of an earlier run that are still to be reported again. They do not count as generated.
+    known_tokens: usize,
 }
 
 struct Worker {
@@ -164,8 +166,12 @@ impl Worker {
     }
 
     fn submit(&mut self, ticket: u64, task: Task, mut sink: Sink) {
+        let known_tokens = match &task.work {
+            Work::Generate(generation) => generation.known.iter().map(Vec::len).sum(),
+            Work::Score(_) => 0,
+        };
         match self.engine.submit(task) {
-            Ok(task) => drop(self.listeners.insert(task, Listener { ticket, sink })),
+            Ok(task) => drop(self.listeners.insert(task, Listener { ticket, sink, known_tokens })),
             Err(error) => sink(Event::Refused(format!("{error:#}"))),
         }
     }
@@ -194,8 +200,12 @@ impl Worker {
         let events = self.engine.step();
         let mut may_be_over = BTreeSet::new();
         for (task, event) in &events {
-            self.generated_tokens +=
-                u64::from(matches!(event, Event::Output(Output { token: Some(_), .. })));
+            if let Event::Output(Output { token: Some(_), .. }) = event {
+                match self.listeners.get_mut(task).filter(|it| it.known_tokens > 0) {
+                    Some(listener) => listener.known_tokens -= 1,
+                    None => self.generated_tokens += 1,
+                }
+            }
             may_be_over.extend(event.may_be_last().then_some(*task));
         }
         // A listener that sees its last event finds it counted.

@@ -8,6 +8,7 @@ use crate::compute::Processor;
 use crate::model::Sequence;
 use crate::plan::scheduler::{Class, Ids, Scheduler, StateId};
 use crate::store::states::StateStore;
+use crate::text::Prompt;
 
 /// The engine takes commands this often while it waits for a write.
 const WRITE_WAIT: Duration = Duration::from_millis(50);
@@ -81,6 +82,12 @@ impl StateTable {
     pub fn mark_used(&self, ids: &[u32]) {
         if let Some(store) = &self.store {
             store.mark_used(ids);
+        }
+    }
+
+    pub fn mark_opening(&mut self, prompt: &Prompt) {
+        if let Some(store) = &mut self.store {
+            store.mark_all_on_the_way(prompt.keys().get(..prompt.opening).unwrap_or_default());
         }
     }
 

@@ -66,15 +66,17 @@ impl Access {
 
     fn check_key(&self, headers: &HeaderMap) -> Result<(), ApiError> {
         let given = text(headers, header::AUTHORIZATION).and_then(|value| value.split_once(' '));
-        let given = given
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .map_or("", |(_, key)| key.trim());
+        let bearer =
+            given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
+        let mut given =
+            bearer.into_iter().chain(text(headers, HeaderName::from_static("x-api-key")));
         // The time that comparing hashes takes says nothing about the key.
-        if self.key.as_ref().is_some_and(|key| Sha256::digest(key) != Sha256::digest(given)) {
+        let is_given = |key| given.any(|it| Sha256::digest(it.trim()) == Sha256::digest(key));
+        if !self.key.as_ref().is_none_or(is_given) {
             return Err(ApiError::new(
                 StatusCode::UNAUTHORIZED,
                 "invalid_api_key",
-                "the API key is missing or wrong. Send the server's as `Authorization: Bearer KEY`.",
+                "the API key is missing or wrong. Send the server's as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
             ));
         }
         Ok(())

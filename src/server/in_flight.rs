@@ -1,7 +1,7 @@
-//! Requests in flight, and the memo of finished ones.
+//! Requests in flight, and the memo of those that have ended.
 //!
-//! A request keeps its events, and each subscriber reads them at its own pace. So a client that
-//! stops reading holds up nobody, and an identical retry can join at any time.
+//! A client that stops reading holds up nobody. An identical retry joins the work, collects its answer, or goes
+//! on from its tokens.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
@@ -11,20 +11,17 @@ use axum::http::StatusCode;
 use tokio::sync::watch;
 
 use super::ApiError;
-use crate::api::Client;
-use crate::engine::{Event, Generation, Output, Score, Ticket};
+use super::event_log::{EventLog, State};
+use crate::api::{Client, Identity};
+use crate::engine::{Event, Generation, Ticket};
 
 /// The limit on the prompt tokens of all open requests, each counted as often as it has choices.
 const MOST_OPEN_TOKENS: usize = 4 << 20;
 /// Pictures' files wait in memory too, and count against that limit at this rate.
 const FILE_BYTES_A_TOKEN: usize = 32;
-/// How long a request goes on after a client that could not see it progress has left. OpenAI's
-/// clients retry within this time.
+/// How long a request goes on for a client that has left and may retry. Clients do so within this time.
 const RETRY_GRACE: Duration = Duration::from_secs(3);
 const STOPPING: &str = "the server is shutting down. Send the request again once it is back.";
-
-/// Requests with the same key are certain to get the same answer.
-type Key = [u8; 32];
 
 pub struct RequestLimits {
     /// Open requests besides the first.
@@ -33,91 +30,37 @@ pub struct RequestLimits {
     pub memo_bytes: usize,
 }
 
-/// Only an open request changes its state.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum State {
-    Open {
-        unfinished_choices: usize,
-    },
-    Answered,
-    /// The request is at fault, so an identical one gets the same refusal.
-    Refused,
-    /// The engine is at fault, so an identical request starts afresh.
-    Failed,
-}
-
-impl State {
-    fn after(self, event: &Event) -> Self {
-        let Self::Open { unfinished_choices } = self else { return self };
-        match event {
-            Event::Output(Output { end: Some(_), .. }) => match unfinished_choices - 1 {
-                0 => Self::Answered,
-                unfinished_choices => Self::Open { unfinished_choices },
-            },
-            Event::Refused(_) => Self::Refused,
-            Event::Failed(_) => Self::Failed,
-            _ => self,
-        }
-    }
-
-    fn is_open(self) -> bool {
-        matches!(self, Self::Open { .. })
-    }
-}
-
-pub struct EventLog {
-    pub events: Vec<Event>,
-    /// The share of the uncached prompt that is processed.
-    pub progress: f64,
-    state: State,
-    bytes: usize,
-}
-
-impl EventLog {
-    fn new(choices: usize) -> Self {
-        let state = State::Open { unfinished_choices: choices };
-        Self { events: Vec::new(), progress: 0.0, state, bytes: 0 }
-    }
-
-    fn add(&mut self, event: Event) {
-        if !self.state.is_open() {
-            return;
-        }
-        self.state = self.state.after(&event);
-        let score_bytes = |score: &Score| Score::bytes(score.ids.len());
-        match &event {
-            Event::Picture { .. } | Event::Pass { .. } | Event::Scored { .. } => return,
-            // Only the first report of progress is kept, for its count of cached tokens.
-            Event::Prompt { done, .. } => {
-                self.progress = *done;
-                if !self.events.is_empty() {
-                    return;
-                }
-            }
-            Event::PromptScore(score) => self.bytes += score_bytes(score),
-            Event::Output(Output { token, .. }) => {
-                let score = token.as_ref().and_then(|token| token.score.as_ref());
-                self.bytes += score.map_or(0, score_bytes);
-            }
-            Event::Refused(message) => self.bytes += message.len(),
-            Event::Checked(_) | Event::Failed(_) => {}
-        }
-        self.bytes += 2 * size_of::<Event>();
-        self.events.push(event);
-    }
-}
-
-/// One prompt's task in the engine. Dropping the last handle cancels whatever is left of the task.
+/// One prompt's task in the engine.
 struct SharedRequest {
-    key: Option<Key>,
+    identity: Identity,
+    seed: u64,
     tokens: usize,
     log: watch::Sender<EventLog>,
-    _ticket: Ticket,
+    interest: Mutex<Interest>,
+}
+
+/// Who wants a request's answer.
+#[derive(Default)]
+struct Interest {
+    /// With those that have left within [`RETRY_GRACE`].
+    clients: usize,
+    /// Whether its last client has left without the answer. Only then may a request with no seed take it over.
+    awaits_retry: bool,
+    /// Dropping it cancels what is left of the task.
+    ticket: Option<Ticket>,
 }
 
 impl SharedRequest {
     fn state(&self) -> State {
         self.log.borrow().state
+    }
+
+    fn interest(&self) -> MutexGuard<'_, Interest> {
+        self.interest.lock().expect("no holder panics")
+    }
+
+    fn is_of_use(&self) -> bool {
+        self.identity.is_deterministic || self.interest().awaits_retry
     }
 }
 
@@ -127,8 +70,7 @@ pub struct Subscription {
     pub log: watch::Receiver<EventLog>,
     /// Whether the client has joined work that another client began.
     pub has_joined: bool,
-    /// Whether the request outlives this client by [`RETRY_GRACE`].
-    lingers: bool,
+    expects_retry: bool,
     in_flight: Arc<InFlight>,
 }
 
@@ -143,15 +85,16 @@ impl Drop for Subscription {
     fn drop(&mut self) {
         let request = Arc::clone(&self.request);
         let in_flight = Arc::clone(&self.in_flight);
-        let awaits_retry = self.lingers && request.key.is_some() && request.state().is_open();
+        let state = request.state();
+        request.interest().awaits_retry = self.expects_retry && state != State::Answered;
         match tokio::runtime::Handle::try_current() {
-            Ok(runtime) if awaits_retry => {
+            Ok(runtime) if self.expects_retry && state.is_open() => {
                 runtime.spawn(async move {
                     tokio::time::sleep(RETRY_GRACE).await;
-                    in_flight.remember(&request);
+                    in_flight.release(&request);
                 });
             }
-            _ => in_flight.remember(&request),
+            _ => in_flight.release(&request),
         }
     }
 }
@@ -164,9 +107,9 @@ pub struct InFlight {
 
 #[derive(Default)]
 struct Table {
-    /// Every request that a client or the memo holds.
+    /// Every request that a client or the memo holds, the oldest first.
     known: Vec<Weak<SharedRequest>>,
-    /// Finished requests whose outcome is certain, the oldest first.
+    /// Requests that have ended and that a retry can use, the oldest first.
     memo: VecDeque<Arc<SharedRequest>>,
     is_closed: bool,
 }
@@ -185,12 +128,11 @@ impl InFlight {
         self.table.lock().expect("no holder panics")
     }
 
-    /// Admits all of one client's prompts, or none. `lingers` keeps them going a little after the
-    /// client leaves.
+    /// Admits all of one client's prompts, or none.
     pub fn start(
         self: &Arc<Self>,
-        prompts: Vec<(Generation, Option<Key>)>,
-        lingers: bool,
+        prompts: Vec<(Generation, Identity)>,
+        expects_retry: bool,
     ) -> Result<Vec<Subscription>, ApiError> {
         let mut table = self.table();
         if table.is_closed {
@@ -198,24 +140,29 @@ impl InFlight {
         }
         table.known.retain(|request| request.strong_count() > 0);
         let known = Vec::from_iter(table.known.iter().filter_map(Weak::upgrade));
-        let identical = |key: Option<Key>| {
-            let key = key?;
-            known.iter().find(|it| it.key == Some(key) && it.state() != State::Failed)
+        let earlier = |identity: Identity| {
+            known.iter().rev().find(|it| it.identity == identity && it.is_of_use())
         };
-        let new = prompts.iter().filter(|(_, key)| identical(*key).is_none());
+        let can_be_joined = |request: &&Arc<SharedRequest>| request.state() != State::BrokenOff;
+        let new = prompts
+            .iter()
+            .filter(|(_, identity)| earlier(*identity).filter(can_be_joined).is_none());
         self.check_room(&known, new.map(|(generation, _)| counted_tokens(generation)).sum())?;
 
         let mut subscriptions = Vec::new();
-        for (generation, key) in prompts {
-            let joined = identical(key).cloned();
+        for (generation, identity) in prompts {
+            let earlier = earlier(identity).inspect(|it| it.interest().awaits_retry = false);
+            let joined = earlier.filter(can_be_joined).cloned();
             let has_joined = joined.is_some();
-            let request = joined.unwrap_or_else(|| self.submit(generation, key));
+            let request = joined
+                .unwrap_or_else(|| self.submit(generation, identity, earlier.map(Arc::as_ref)));
             if !has_joined {
                 table.known.push(Arc::downgrade(&request));
             }
+            request.interest().clients += 1;
             let log = request.log.subscribe();
             let in_flight = Arc::clone(self);
-            subscriptions.push(Subscription { request, log, has_joined, lingers, in_flight });
+            subscriptions.push(Subscription { request, log, has_joined, expects_retry, in_flight });
         }
         Ok(subscriptions)
     }
@@ -239,22 +186,39 @@ impl InFlight {
         Ok(())
     }
 
-    fn submit(&self, generation: Generation, key: Option<Key>) -> Arc<SharedRequest> {
+    fn submit(
+        &self,
+        mut generation: Generation,
+        identity: Identity,
+        broken_off: Option<&SharedRequest>,
+    ) -> Arc<SharedRequest> {
         let tokens = counted_tokens(&generation);
-        let log = watch::Sender::new(EventLog::new(1 + generation.more_choices));
+        let seed = broken_off.map_or(generation.sampling.seed, |earlier| earlier.seed);
+        generation.sampling.seed = seed;
+        let log = watch::Sender::new(match broken_off {
+            Some(earlier) => earlier.log.borrow().resume(&mut generation),
+            None => EventLog::new(1 + generation.more_choices),
+        });
         let writer = log.clone();
         let sink = move |event| writer.send_modify(|log| log.add(event));
-        let ticket = self.client.submit(generation, sink);
-        Arc::new(SharedRequest { key, tokens, log, _ticket: ticket })
+        let ticket = Some(self.client.submit(generation, sink));
+        let interest = Mutex::new(Interest { ticket, ..Interest::default() });
+        Arc::new(SharedRequest { identity, seed, tokens, log, interest })
     }
 
-    fn remember(&self, request: &Arc<SharedRequest>) {
-        if request.key.is_none() || !matches!(request.state(), State::Answered | State::Refused) {
+    /// With its last client gone, a request is cancelled and goes into the memo.
+    fn release(&self, request: &Arc<SharedRequest>) {
+        let memo = &mut self.table().memo;
+        let mut interest = request.interest();
+        interest.clients -= 1;
+        if interest.clients > 0 {
             return;
         }
-        let memo = &mut self.table().memo;
-        memo.retain(|known| known.key != request.key);
-        memo.push_back(Arc::clone(request));
+        interest.ticket = None;
+        drop(interest);
+        request.log.send_modify(|log| log.add(Event::Failed("its clients have left".into())));
+        memo.retain(|known| known.identity != request.identity);
+        memo.extend(request.is_of_use().then(|| Arc::clone(request)));
         let mut bytes: usize = memo.iter().map(|known| known.log.borrow().bytes).sum();
         while (memo.len() > self.limits.memo_entries || bytes > self.limits.memo_bytes)
             && let Some(oldest) = memo.pop_front()
@@ -301,13 +265,14 @@ mod tests {
     }
 
     #[test]
-    fn a_retry_gets_a_refusal_from_the_memo_and_starts_afresh_after_a_failure() {
+    fn a_retry_gets_a_refusal_from_the_memo_and_starts_again_after_a_failure() {
         for (ending, joins) in
             [(Event::Refused("no".into()), true), (Event::Failed("no".into()), false)]
         {
             let limits = RequestLimits { queue: 0, memo_entries: 1, memo_bytes: 1 << 20 };
             let in_flight = Arc::new(InFlight::new(Arc::new(Ending(ending)), limits));
-            let ask = || in_flight.start(vec![(Generation::default(), Some([1; 32]))], false);
+            let identity = Identity { key: [1; 32], is_deterministic: true };
+            let ask = || in_flight.start(vec![(Generation::default(), identity)], false);
             assert!(!ask().unwrap()[0].has_joined);
             let retry = ask().unwrap().remove(0);
             assert_eq!([retry.has_joined, retry.has_joined_refusal()], [joins; 2]);

@@ -1,13 +1,17 @@
-//! The HTTP server: OpenAI's routes, a page, and what a monitor needs.
+//! The HTTP server: OpenAI's and Anthropic's routes, a page, and what a monitor needs.
 
 mod access;
+mod answer;
 mod batches;
 mod body;
-mod completions;
 mod connections;
 mod error;
+mod event_log;
+mod exchange;
 mod in_flight;
 mod metrics;
+mod responses;
+mod shelf;
 
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -17,7 +21,7 @@ use anyhow::{Context, Result, ensure};
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use serde::Serialize;
@@ -25,8 +29,7 @@ use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 use tower_http::set_header::SetResponseHeaderLayer;
 
-use crate::api::Client;
-use crate::api::openai::{Intake, Kind};
+use crate::api::{Client, Intake, Kind};
 use crate::engine::Service;
 use crate::plan::picture_pace::PicturePace;
 pub use access::Access;
@@ -37,6 +40,8 @@ use connections::{Connection, Connections};
 use error::ApiError;
 use in_flight::InFlight;
 pub use in_flight::RequestLimits as JobLimits;
+pub use responses::Responses;
+pub use shelf::Shelf;
 
 /// The time that clients get to hear that their request has failed, before the process ends.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
@@ -51,6 +56,7 @@ pub struct Settings {
     pub bodies: Bodies,
     pub limits: JobLimits,
     pub batches: Batches,
+    pub responses: Responses,
     pub picture_pace: Option<PicturePace>,
 }
 
@@ -65,6 +71,7 @@ struct Server {
     client: Arc<dyn Client>,
     in_flight: Arc<InFlight>,
     batches: Batches,
+    responses: Responses,
     picture_pace: Option<PicturePace>,
     counters: metrics::Counters,
 }
@@ -80,8 +87,17 @@ pub fn serve(
     settings: Settings,
     ready: impl FnOnce(),
 ) -> Result<()> {
-    let Settings { model, is_made_up, is_demo, access, bodies, limits, batches, picture_pace } =
-        settings;
+    let Settings {
+        model,
+        is_made_up,
+        is_demo,
+        access,
+        bodies,
+        limits,
+        batches,
+        responses,
+        picture_pace,
+    } = settings;
     let service: Arc<Service> = service.into();
     let client: Arc<dyn Client> = service.clone();
     let in_flight = Arc::new(InFlight::new(Arc::clone(&client), limits));
@@ -97,6 +113,7 @@ pub fn serve(
         client,
         in_flight,
         batches,
+        responses,
         picture_pace,
         counters,
     });
@@ -150,24 +167,23 @@ async fn listen(listener: TcpListener, server: Arc<Server>, ready: impl FnOnce()
 }
 
 fn routes(server: Arc<Server>) -> Router {
+    let answering = |kind| {
+        post(move |server, connection, request| answer::answer(kind, server, connection, request))
+    };
+    let counting = |kind| post(move |server, request| count_tokens(kind, server, request));
     let api = Router::new()
-        .route(
-            "/chat/completions",
-            post(|server, connection, request| {
-                completions::answer(Kind::Chat, server, connection, request)
-            }),
-        )
-        .route(
-            "/completions",
-            post(|server, connection, request| {
-                completions::answer(Kind::Completion, server, connection, request)
-            }),
-        )
+        .route("/chat/completions", answering(Kind::Chat))
+        .route("/completions", answering(Kind::Completion))
+        .route("/responses", answering(Kind::Response))
+        .route("/responses/input_tokens", counting(Kind::Response))
+        .route("/responses/{id}", get(responses::show).delete(responses::delete))
+        .route("/messages", answering(Kind::Message))
+        .route("/messages/count_tokens", counting(Kind::Message))
         .route(
             "/models",
             get(|State(server): Shared| async move {
                 json_response(
-                    &json!({ "object": "list", "data": [server.model_json(&server.model)] }),
+                    &json!({ "object": "list", "data": [server.model_json(&server.model)], "has_more": false }),
                 )
             }),
         )
@@ -189,7 +205,7 @@ fn routes(server: Arc<Server>) -> Router {
             ApiError::new(
                 StatusCode::NOT_FOUND,
                 "unknown_url",
-                "there is no such route. Use /v1/chat/completions, /v1/completions or /v1/models.",
+                "there is no such route. Use /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages or /v1/models.",
             )
         })
         .method_not_allowed_fallback(|| async {
@@ -207,26 +223,32 @@ fn routes(server: Arc<Server>) -> Router {
             HeaderValue::from_static("nosniff"),
         ))
         .layer(from_fn_with_state(Arc::clone(&server), access::require_source))
+        .layer(from_fn(error::reshape_for_anthropic))
         .layer(from_fn_with_state(Arc::clone(&server), metrics::observe))
         .with_state(server)
 }
 
 impl Server {
     fn model_json(&self, name: &str) -> Value {
-        json!({ "id": name, "object": "model", "created": self.started, "owned_by": "millrace", "max_model_len": self.intake.context })
+        let started = jiff::Timestamp::from_second(self.started as i64).unwrap_or_default();
+        json!({
+            "id": name, "object": "model", "created": self.started, "owned_by": "millrace", "max_model_len": self.intake.context,
+            // Anthropic's clients want these.
+            "type": "model", "display_name": name, "created_at": started.to_string(),
+        })
     }
 
     /// Parses a request's JSON and works on it away from the threads that serve.
     async fn with_body<T: Send + 'static>(
         self: &Arc<Self>,
         body: Body,
-        work: impl FnOnce(&Intake, &Value) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&Self, Value) -> Result<T> + Send + 'static,
     ) -> Result<T, ApiError> {
         let server = Arc::clone(self);
         let span = tracing::Span::current();
         let done = tokio::task::spawn_blocking(move || {
             let _entered = span.enter();
-            work(&server.intake, &body.parse()?).map_err(ApiError::invalid_request)
+            work(&server, body.parse()?).map_err(ApiError::invalid_request)
         });
         done.await.unwrap_or_else(|_| {
             Err(ApiError::failure("reading the request has failed. Please report it."))
@@ -249,9 +271,28 @@ async fn tokenize(State(server): Shared, request: Request) -> Result<Response, A
         tokens: Vec<u32>,
     }
     let body = server.bodies.receive(request).await?;
-    let tokens = server.with_body(body, Intake::tokenize).await?;
+    let tokens =
+        server.with_body(body, |server, body| server.intake.tokenize(Kind::Chat, &body)).await?;
     let max_model_len = server.intake.context;
     Ok(json_response(&Tokenized { count: tokens.len(), max_model_len, tokens }))
+}
+
+async fn count_tokens(
+    kind: Kind,
+    State(server): Shared,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let count = move |server: &Server, body: Value| {
+        let count = |body: &Value| Ok(server.intake.tokenize(kind, body)?.len());
+        Ok(match kind {
+            Kind::Response => {
+                json!({ "object": "response.input_tokens", "input_tokens": server.responses.read(body, count)?.0 })
+            }
+            _ => json!({ "input_tokens": count(&body)? }),
+        })
+    };
+    let body = server.bodies.receive(request).await?;
+    Ok(json_response(&server.with_body(body, count).await?))
 }
 
 fn page_file(kind: &'static str, text: &'static str) -> Response {

@@ -1,8 +1,10 @@
 //! What a chat prompt is made from.
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::invalid;
 use crate::pictures::PictureFile;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -74,6 +76,13 @@ impl Part {
         if let Self::Text(text) = self { Some(text) } else { None }
     }
 
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Picture(file) => file.bytes.len(),
+        }
+    }
+
     pub fn picture(&self) -> Option<&PictureFile> {
         if let Self::Picture(file) = self { Some(file) } else { None }
     }
@@ -134,9 +143,41 @@ pub struct Conversation {
     pub one_call_only: bool,
     pub format: ResponseFormat,
     pub effort: Effort,
+    /// Whether the reply goes on from the last message, if that is the assistant's.
+    pub continues: bool,
 }
 
 impl Conversation {
+    /// `field` is the one that asks for this.
+    pub fn continue_last(&mut self, field: &str) -> Result<()> {
+        self.continues = true;
+        let has_only_text =
+            |message: &Message| message.content.iter().all(|part| part.text().is_some());
+        match self.unfinished() {
+            Some((message, turn)) if turn.calls.is_empty() && has_only_text(message) => Ok(()),
+            Some(_) => Err(invalid(
+                field,
+                "would continue a reply that has calls or pictures.\nSend the calls' results after it, or only its text.",
+            )),
+            None => Err(invalid(field, "needs the last message to be the assistant's.")),
+        }
+    }
+
+    /// The message that the reply goes on from.
+    pub fn unfinished(&self) -> Option<(&Message, &Turn)> {
+        let last = self.messages.last().filter(|_| self.continues)?;
+        if let Role::Assistant(turn) = &last.role { Some((last, turn)) } else { None }
+    }
+
+    /// What has been said of the answer already.
+    pub fn begun_answer(&self) -> String {
+        self.unfinished().map(|(message, _)| message.text()).unwrap_or_default()
+    }
+
+    pub fn starts_by_thinking(&self) -> bool {
+        self.effort.thinks() && self.begun_answer().is_empty()
+    }
+
     /// The `function` of every declared tool.
     pub fn functions(&self) -> impl Iterator<Item = &Value> {
         let later = self.messages.iter().flat_map(|message| match &message.role {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use llguidance::Matcher;
 use llguidance::toktrie::TokTrie;
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,10 @@ use serde_json::{Value, json};
 
 use super::compile::reason;
 use super::sets::Sets;
-use super::{Codec, Conversation, Effort, ResponseFormat, Tokenizer, ToolChoice};
+use super::{
+    Codec, Conversation, Effort, Message, ResponseFormat, Role, Tokenizer, ToolChoice, Turn,
+    invalid,
+};
 
 /// With a token limit, thinking leaves at least this share of it to the answer.
 const ANSWER_SHARE: usize = 4;
@@ -43,6 +46,7 @@ pub struct GuideSource {
     one_call_only: bool,
     format: FormatSource,
     effort: Effort,
+    begun_answer: String,
     budget: Option<usize>,
     max_new: Option<usize>,
 }
@@ -66,16 +70,18 @@ impl GuideSource {
                 ResponseFormat::JsonSchema(schema) => FormatSource::JsonSchema(schema.to_string()),
             },
             effort: conversation.effort,
+            begun_answer: conversation.begun_answer(),
             budget,
             max_new,
         }
     }
 
-    /// The conversation has no messages, since those constrain nothing.
+    /// The conversation has no finished messages, since those constrain nothing.
     fn conversation(&self) -> Result<Conversation> {
         let tool = |function: &String| Ok(json!({ "function": function.parse::<Value>()? }));
         Ok(Conversation {
-            messages: Vec::new(),
+            messages: vec![Message::new(Role::Assistant(Turn::default()), &self.begun_answer)],
+            continues: true,
             tools: self.functions.iter().map(tool).collect::<Result<_>>()?,
             tool_choice: self.tool_choice.clone(),
             one_call_only: self.one_call_only,
@@ -102,7 +108,7 @@ impl Codec {
         budget: Option<usize>,
         max_new: Option<usize>,
     ) -> Result<Option<Guide>> {
-        let thinks = conversation.effort.thinks();
+        let thinks = conversation.starts_by_thinking();
         let end_of_thinking = self.end_of_thinking()?;
         let (matcher, set_schemas) = self.compile(conversation)?.unzip();
         let sets = Sets::new(set_schemas.unwrap_or_default(), &self.vocabulary)?;
@@ -110,7 +116,10 @@ impl Codec {
             (most - most / ANSWER_SHARE).saturating_sub(end_of_thinking.len())
         });
         let budget = budget.filter(|_| thinks).map(|budget| budget.min(room));
-        Ok((matcher.is_some() || budget.is_some()).then(|| Guide {
+        if matcher.is_none() && budget.is_none() {
+            return Ok(None);
+        }
+        let mut guide = Guide {
             thinking: thinks.then_some(budget.unwrap_or(usize::MAX)),
             first_control: self.vocabulary.ordinary().len(),
             end_of_thinking,
@@ -119,7 +128,18 @@ impl Codec {
             sets,
             tokenizer: Arc::clone(&self.tokenizer),
             source: Arc::new(GuideSource::new(conversation, budget, max_new)),
-        }))
+        };
+        for id in self.tokenizer.encode(&conversation.begun_answer())? {
+            ensure!(
+                guide.allows(id),
+                invalid(
+                    "messages",
+                    "ends in a reply that does not fit the format or `tool_choice`.\nContinue it with the settings that it began with."
+                )
+            );
+            guide.accept(id)?;
+        }
+        Ok(Some(guide))
     }
 }
 

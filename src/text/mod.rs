@@ -32,6 +32,7 @@ pub use guide::{Guide, GuideSource};
 pub use json_size::JsonSize;
 pub use prompt::TooLong;
 pub use prompt_keys::{PlacedPicture, Prompt};
+pub use python_json::spaced as spaced_json;
 pub use reply::{Delta, ReplyParser};
 pub use stops::Stops;
 pub use tokenizer::Tokenizer;

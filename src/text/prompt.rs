@@ -103,7 +103,9 @@ impl Codec {
         let (mut calls, mut results): (&[Call], usize) = (&[], 0);
         let both_results =
             |a: &Message, b: &Message| matches!((&a.role, &b.role), (Role::Tool(_), Role::Tool(_)));
-        for run in conversation.messages.chunk_by(both_results) {
+        let unfinished = conversation.unfinished();
+        let finished = conversation.messages.len() - usize::from(unfinished.is_some());
+        for run in conversation.messages[..finished].chunk_by(both_results) {
             let message = &run[0];
             if !matches!(message.role, Role::System | Role::Tools(_)) {
                 preamble.get_or_insert(out.ids.len());
@@ -148,13 +150,20 @@ impl Codec {
         }
         // Those notes will be gone from the next turn's prompt; without them it extends this one.
         let before_notes = (out.ids.len() > after_messages).then_some(after_messages);
-        out.open("message", &[("role", "assistant")])?;
-        out.open(if effort.thinks() { "think" } else { "response" }, &[])?;
+        out.begin_reply(conversation)?;
+        // An agent's tools stay the same when its system prompt names another project.
+        let after_tools = starts.first().copied().filter(|_| !conversation.tools.is_empty());
         // Another question may follow the same picture.
         let after_pictures = out.pictures.iter().rev().map(|placed| placed.rows.end + 1);
-        let boundaries = before_notes.into_iter().chain(after_pictures).chain(preamble);
+        let boundaries =
+            before_notes.into_iter().chain(after_pictures).chain(preamble).chain(after_tools);
         let boundaries = boundaries.chain(starts.into_iter().rev()).collect();
-        Ok(Prompt { ids: out.ids, boundaries, pictures: out.pictures })
+        Ok(Prompt {
+            ids: out.ids,
+            boundaries,
+            opening: preamble.unwrap_or(0),
+            pictures: out.pictures,
+        })
     }
 
     pub fn read_picture(&self, file: &PictureFile) -> Result<Picture> {
@@ -341,6 +350,23 @@ impl Writer<'_> {
         self.close("message")?;
         self.ids.push(self.markers.end);
         Ok(())
+    }
+
+    /// An unfinished reply is left open, as it was when it was cut off.
+    fn begin_reply(&mut self, conversation: &Conversation) -> Result<()> {
+        let unfinished = conversation.unfinished();
+        let name = unfinished.map_or("", |(message, _)| &message.name);
+        self.open("message", &[("role", "assistant"), ("name", name)])?;
+        if conversation.effort.thinks() {
+            self.open("think", &[])?;
+            self.text(unfinished.map_or("", |(_, turn)| &turn.reasoning))?;
+            if conversation.starts_by_thinking() {
+                return Ok(());
+            }
+            self.close("think")?;
+        }
+        self.open("response", &[])?;
+        self.text(&conversation.begun_answer())
     }
 
     fn arguments(&mut self, arguments: &str) -> Result<()> {

@@ -17,6 +17,8 @@ pub struct Prompt {
     pub ids: Vec<u32>,
     /// Positions that later prompts are likely to share, the most valuable first.
     pub boundaries: Vec<usize>,
+    /// The length of its tools and system prompt, which other conversations share.
+    pub opening: usize,
     pub pictures: Vec<PlacedPicture>,
 }
 

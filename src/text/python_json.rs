@@ -18,6 +18,20 @@ pub fn compact(value: &Value) -> String {
     }
 }
 
+/// As Python writes JSON by default, but with the letters beyond ASCII as they are.
+pub fn spaced(value: &Value) -> String {
+    match value {
+        Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(spaced)).join(", ")),
+        Value::Object(members) => {
+            let member = |(key, value): (&String, _)| {
+                format!("{}: {}", Value::from(key.as_str()), spaced(value))
+            };
+            format!("{{{}}}", Vec::from_iter(members.iter().map(member)).join(", "))
+        }
+        other => compact(other),
+    }
+}
+
 fn float(value: f64) -> String {
     // Rust's shortest form changes to an exponent at the same magnitudes.
     let text = format!("{value:?}");

@@ -19,7 +19,10 @@ LETTERS = {str(byte): 100 for byte in range(97, 123)}
 
 
 def millrace(*words, cwd):
-    return subprocess.run([BINARY, *words], cwd=cwd, check=True, capture_output=True).stdout
+    env = os.environ | {"MILLRACE_HOME": str(cwd / "home")}
+    return subprocess.run(
+        [BINARY, *words], cwd=cwd, env=env, check=True, capture_output=True
+    ).stdout
 
 
 def wait_until(condition, seconds=60):

@@ -217,8 +217,7 @@ def test_a_time_out_shorter_than_the_prompt_costs_one_prompt(start, sampling):
     impatient = server.client.with_options(timeout=1, max_retries=8)
     reply = impatient.chat.completions.create(**chat("Long. " * 50, max_tokens=1, **sampling))
     assert server.log().count("the client left") >= 2
-    # An unseeded retry is a new request, which needs the last row's logits again.
-    assert server.metric("rows") == reply.usage.prompt_tokens + len(sampling)
+    assert server.metric("rows") == reply.usage.prompt_tokens
 
 
 def test_a_slow_prompt_has_headers_at_once_and_then_progress(start):

@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Kind;
-use super::json::{IfObject, Json, read};
+use crate::api::Kind;
+use crate::api::json::{IfObject, Json, read};
 use crate::text::invalid;
 
 const LARGEST_METADATA_BYTES: usize = 16 << 10;
@@ -28,8 +28,9 @@ struct Fields {
 impl NewBatch {
     pub fn read(body: &Value) -> Result<Self> {
         let IfObject(Fields { endpoint, input_file_id, metadata }) = read(body)?;
-        let Some(endpoint) = endpoint.as_str().filter(|url| Kind::of_url(url).is_some()) else {
-            return Err(invalid("endpoint", "must be /v1/chat/completions or /v1/completions."));
+        let Some(endpoint) = endpoint.as_str().filter(|url| Kind::of_batch_url(url).is_some())
+        else {
+            return Err(invalid("endpoint", format!("must be {}.", Kind::BATCH_URLS)));
         };
         let Json::String(input_file_id) = input_file_id else {
             let message = "is missing. Upload the file to /v1/files first.";

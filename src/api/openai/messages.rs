@@ -4,20 +4,23 @@ use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::data_url;
-use super::json::{Deferred, Json, JsonArray, List, Object, Text, first_of, read};
 use super::tools::{Tool, ToolCall, call_json, declarations};
+use crate::api::content::Piece;
+use crate::api::data_url;
+use crate::api::json::{Deferred, Flag, IfObject, Json, List, Object, Parts, Text, first_of, read};
 use crate::text::{Message, Part, Role, Turn, invalid};
 
 /// These would change the answer, so they may only be null or false.
-const UNSUPPORTED: [&str; 4] = ["partial", "prefix", "function_call", "audio"];
+const UNSUPPORTED: [&str; 3] = ["prefix", "function_call", "audio"];
 
 /// The fields of every role. Those of another role than the message's own are ignored.
 #[derive(Default, Deserialize)]
 struct CommonFields {
     role: Option<Text>,
     name: Option<Text>,
-    content: Option<Content>,
+    content: Option<Parts<ContentPart>>,
+    #[serde(rename = "partial")]
+    _partial: Option<Flag>,
 }
 
 #[derive(Default, Deserialize)]
@@ -40,9 +43,9 @@ struct ToolResultFields {
     tool: Option<Text>,
 }
 
-/// An error's field is a path from the message.
-pub fn message(value: &Value) -> Result<Message> {
-    let Object(CommonFields { role, mut name, content }) = read(value)?;
+/// The message without its content, and that content. An error's field is a path from the message.
+pub fn message(value: &Value) -> Result<(Message, Vec<Piece>)> {
+    let Object(CommonFields { role, mut name, content, .. }) = read(value)?;
     for key in UNSUPPORTED {
         ensure!(
             matches!(value[key], Value::Null | Value::Bool(false)),
@@ -86,8 +89,12 @@ pub fn message(value: &Value) -> Result<Message> {
             "is missing or null.\nGive the message its text under exactly that key, or \"\" if it has none."
         )
     );
-    let content = content.map(|content| content.0).unwrap_or_default();
-    Ok(Message { role, name: Text::or_empty(name), content })
+    let pieces = match content {
+        None => Vec::new(),
+        Some(Parts::Text(text)) => vec![Piece::Text(text)],
+        Some(Parts::List(parts)) => parts.into_iter().map(|part| part.0).collect(),
+    };
+    Ok((Message { role, name: Text::or_empty(name), content: Vec::new() }, pieces))
 }
 
 fn non_empty(text: Option<Text>) -> Option<Text> {
@@ -95,24 +102,8 @@ fn non_empty(text: Option<Text>) -> Option<Text> {
 }
 
 #[derive(Deserialize)]
-#[serde(try_from = "JsonArray<ContentPart>")]
-struct Content(Vec<Part>);
-
-impl TryFrom<JsonArray<ContentPart>> for Content {
-    type Error = &'static str;
-
-    fn try_from(content: JsonArray<ContentPart>) -> Result<Self, Self::Error> {
-        match content {
-            Json::String(text) => Ok(Self(vec![Part::Text(text)])),
-            Json::Array(parts) => Ok(Self(parts.into_iter().map(|part| part.0).collect())),
-            _ => Err("must be a string or an array of parts."),
-        }
-    }
-}
-
-#[derive(Deserialize)]
 #[serde(try_from = "Json<PartFields>")]
-struct ContentPart(Part);
+struct ContentPart(Piece);
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -121,6 +112,14 @@ struct PartFields {
     text: Option<Deferred<Text>>,
     refusal: Option<Deferred<Text>>,
     image_url: Json<UrlFields>,
+    file: IfObject<FileFields>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct FileFields {
+    filename: Option<Text>,
+    file_data: Json,
 }
 
 #[derive(Deserialize)]
@@ -134,7 +133,7 @@ impl TryFrom<Json<PartFields>> for ContentPart {
 
     fn try_from(part: Json<PartFields>) -> Result<Self> {
         let fields = match part {
-            Json::String(text) => return Ok(Self(Part::Text(text))),
+            Json::String(text) => return Ok(Self(Piece::Text(text))),
             Json::Object(fields) => fields,
             _ => PartFields::default(),
         };
@@ -142,20 +141,22 @@ impl TryFrom<Json<PartFields>> for ContentPart {
             Some("text" | "input_text" | "output_text") => ("text", fields.text),
             Some("refusal") => ("refusal", fields.refusal),
             Some("image_url") => return picture(fields.image_url).map(Self),
-            _ => {
-                bail!("is neither a text part nor an `image_url` part, and no other is supported.")
+            Some("file") => {
+                let FileFields { filename, file_data } = fields.file.0;
+                return data_url::file(Text::or_empty(filename), file_data.as_str()).map(Self);
             }
+            _ => bail!("is not text, an `image_url` or a `file`, and no other part is supported."),
         };
         let (_, text) = first_of([(key, text)])?.ok_or_else(|| invalid(key, "is missing."))?;
-        Ok(Self(Part::Text(text.0)))
+        Ok(Self(Piece::Text(text.0)))
     }
 }
 
 /// Some clients give the URL itself in place of the object that holds it.
-fn picture(image_url: Json<UrlFields>) -> Result<Part> {
+fn picture(image_url: Json<UrlFields>) -> Result<Piece> {
     match image_url {
         Json::String(url) | Json::Object(UrlFields { url: Json::String(url) }) => {
-            data_url::read(&url).map(Part::Picture)
+            data_url::picture(&url)
         }
         _ => Err(invalid("image_url.url", "is missing or not a string.")),
     }

@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Intake;
-use super::json::{Integer, Json, JsonArray, read, within};
-use super::settings::MOST_CHOICES;
+use crate::api::Intake;
+use crate::api::json::{Integer, Json, JsonArray, read, within};
+use crate::api::settings::MOST_CHOICES;
 use crate::text::{Prompt, TooLong, invalid};
 
 #[derive(Deserialize)]
@@ -43,7 +43,7 @@ impl TryFrom<Option<Integer>> for TokenId {
 
 impl Intake {
     /// The prompts together must fit the context.
-    pub(super) fn prompts(&self, prompt: &Value, choices: usize) -> Result<Vec<Prompt>> {
+    pub(in crate::api) fn prompts(&self, prompt: &Value, choices: usize) -> Result<Vec<Prompt>> {
         let is_list = prompt.get(0).is_some_and(|first| !first.is_number());
         let list = prompt.as_array().filter(|_| is_list);
         let values = list.map_or(std::slice::from_ref(prompt), Vec::as_slice);

@@ -4,35 +4,50 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
-use super::Kind;
 use super::tools::call_json;
-use crate::engine::{Answer, Drafts, Event, Finish, Reply, Score};
-use crate::text::{Call, Vocabulary};
+use crate::api::settings::Settings;
+use crate::api::{Failure, Frames, Head, Kind, Style};
+use crate::engine::{Answer, Drafts, Event, Finish, Reply, Score, Token};
+use crate::text::{Call, Prompt, Vocabulary};
 
-/// How a request wants its reply.
-pub struct Style {
-    pub kind: Kind,
-    pub model: Option<String>,
-    pub streams: bool,
-    pub includes_usage: bool,
-    pub echo: bool,
-    pub has_logprobs: bool,
+/// How a chat or completion request wants its reply.
+pub struct Completion {
+    kind: Kind,
+    model: Option<String>,
+    includes_usage: bool,
+    echo: bool,
+    has_logprobs: bool,
     /// The number of choices for each prompt.
-    pub choices: usize,
-    pub prompts: Vec<Vec<u32>>,
-    pub vocabulary: Arc<Vocabulary>,
+    choices: usize,
+    prompts: Vec<Vec<u32>>,
+    vocabulary: Arc<Vocabulary>,
 }
 
-/// What tells one reply from another.
-pub struct Head {
-    pub id: String,
-    pub created: u64,
-    /// The model's name for a request that gives none.
-    pub model: String,
-}
-
-pub fn error_json(kind: &str, message: &str, param: Option<&str>, code: Option<&str>) -> Value {
+pub fn error_json(Failure { status, code, message, param }: &Failure) -> Value {
+    let kind = match status {
+        401 => "authentication_error",
+        403 => "permission_error",
+        429 => "rate_limit_error",
+        500.. => "server_error",
+        _ => "invalid_request_error",
+    };
     json!({ "error": { "message": message.replace('\n', " "), "type": kind, "param": param, "code": code } })
+}
+
+/// An entry for each of `tokens` that is content and has been scored.
+pub fn chat_logprobs(vocabulary: &Vocabulary, tokens: &[Token]) -> Vec<Value> {
+    let entry = |id, logprob: Option<f32>| {
+        let bytes = vocabulary.bytes(id);
+        json!({ "token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes })
+    };
+    let with_rivals = |token: &Token| {
+        let score = token.score.as_ref()?;
+        let rivals = score.ids.iter().zip(&score.logprobs);
+        let mut own = entry(token.id, score.logprob);
+        own["top_logprobs"] = rivals.map(|(&id, &logprob)| entry(id, Some(logprob))).collect();
+        Some(own)
+    };
+    tokens.iter().filter(|token| token.is_content).filter_map(with_rivals).collect()
 }
 
 pub fn finish_reason(answer: &Answer) -> Option<&'static str> {
@@ -56,8 +71,8 @@ struct Sent {
     offset: usize,
 }
 
-impl Style {
-    pub fn whole(&self, head: &Head, replies: &[Reply]) -> Value {
+impl Style for Completion {
+    fn whole(&self, head: &Head, replies: &[Reply]) -> Value {
         let choice = |index: usize| self.choice(head, replies, index, &mut Sent::default(), false);
         let mut whole =
             self.envelope(head, false, (0..replies.len() * self.choices).map(choice).collect());
@@ -65,11 +80,36 @@ impl Style {
         whole
     }
 
+    fn stream(self: Box<Self>, head: Head) -> Box<dyn Frames> {
+        let sent = vec![Sent::default(); self.prompts.len() * self.choices];
+        Box::new(Chunks { style: *self, head, sent })
+    }
+}
+
+impl Completion {
+    pub fn new(
+        kind: Kind,
+        settings: &Settings,
+        prompts: &[Prompt],
+        vocabulary: Arc<Vocabulary>,
+    ) -> Self {
+        Self {
+            kind,
+            model: settings.model.clone(),
+            includes_usage: settings.includes_usage,
+            echo: settings.echo,
+            has_logprobs: settings.scores.is_some(),
+            choices: settings.choices,
+            prompts: prompts.iter().map(|prompt| prompt.ids.clone()).collect(),
+            vocabulary,
+        }
+    }
+
     fn envelope(&self, head: &Head, is_chunk: bool, choices: Vec<Value>) -> Value {
         let (prefix, object) = match (self.kind, is_chunk) {
             (Kind::Chat, false) => ("chatcmpl", "chat.completion"),
             (Kind::Chat, true) => ("chatcmpl", "chat.completion.chunk"),
-            (Kind::Completion, _) => ("cmpl", "text_completion"),
+            _ => ("cmpl", "text_completion"),
         };
         let model = self.model.as_ref().unwrap_or(&head.model);
         json!({ "id": format!("{prefix}-{}", head.id), "object": object, "created": head.created, "model": model, "choices": choices })
@@ -114,11 +154,7 @@ impl Style {
         let logprobs = if self.kind == Kind::Chat {
             choice[if is_chunk { "delta" } else { "message" }] =
                 message(head, index, answer, sent, is_chunk);
-            let scored = tokens
-                .iter()
-                .filter(|token| token.is_content)
-                .filter_map(|token| Some((token.id, token.score.as_ref()?)));
-            json!({ "content": Value::from_iter(scored.map(|(id, score)| self.chat_logprob(id, score))) })
+            json!({ "content": chat_logprobs(&self.vocabulary, tokens) })
         } else {
             let echoed = if self.echo && !sent.is_started { &prompt[..] } else { &[] };
             let bytes =
@@ -148,21 +184,6 @@ impl Style {
             offset: sent.offset,
         };
         choice
-    }
-
-    fn chat_logprob(&self, id: u32, score: &Score) -> Value {
-        let entry = |id, logprob: Option<f32>| {
-            let bytes = self.vocabulary.bytes(id);
-            json!({ "token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes })
-        };
-        let mut own = entry(id, score.logprob);
-        own["top_logprobs"] = score
-            .ids
-            .iter()
-            .zip(&score.logprobs)
-            .map(|(&id, &logprob)| entry(id, Some(logprob)))
-            .collect();
-        own
     }
 
     fn completion_logprobs<'a>(
@@ -236,17 +257,13 @@ fn message(head: &Head, index: usize, answer: &Answer, sent: &Sent, is_chunk: bo
 }
 
 /// Turns a request's events into the chunks of a stream.
-pub struct Chunks {
-    style: Style,
+struct Chunks {
+    style: Completion,
     head: Head,
     sent: Vec<Sent>,
 }
 
 impl Chunks {
-    pub fn new(style: Style, head: Head) -> Self {
-        Self { sent: vec![Sent::default(); style.prompts.len() * style.choices], style, head }
-    }
-
     fn blank(&self, index: usize, delta: Value) -> Value {
         let (key, value) =
             if self.style.kind == Kind::Chat { ("delta", delta) } else { ("text", "".into()) };
@@ -256,17 +273,18 @@ impl Chunks {
             vec![json!({ "index": index, key: value, "logprobs": null, "finish_reason": null })],
         )
     }
+}
 
-    pub fn opening(&self) -> Vec<Value> {
+impl Frames for Chunks {
+    fn opening(&mut self) -> Vec<Value> {
         let choices = if self.style.kind == Kind::Chat { self.sent.len() } else { 0 };
         (0..choices)
             .map(|index| self.blank(index, json!({ "role": "assistant", "content": "" })))
             .collect()
     }
 
-    /// An empty chunk, for clients whose watchdog ignores comments. `done` is the share of the
-    /// uncached prompt that has been processed.
-    pub fn keep_alive(&self, replies: &[Reply], done: f64) -> Value {
+    /// An empty chunk, for clients whose watchdog ignores comments.
+    fn keep_alive(&mut self, replies: &[Reply], done: f64) -> Vec<Value> {
         let open =
             replies.iter().flat_map(|reply| &reply.answers).position(|answer| answer.end.is_none());
         let mut chunk = self.blank(open.unwrap_or(0), json!({}));
@@ -275,23 +293,26 @@ impl Chunks {
         let processed = cached + (done * (total - cached) as f64) as usize;
         chunk["prompt_progress"] =
             json!({ "total": total, "cached": cached, "processed": processed });
-        chunk
+        vec![chunk]
     }
 
-    /// The chunk for an event that has been added to `replies[prompt]`, if it shows anything.
-    pub fn of(&mut self, replies: &[Reply], prompt: usize, event: &Event) -> Option<Value> {
-        let Event::Output(output) = event else { return None };
+    fn of(&mut self, replies: &[Reply], prompt: usize, event: &Event) -> Vec<Value> {
+        let Event::Output(output) = event else { return Vec::new() };
+        if output.deltas.is_empty() && output.end.is_none() {
+            return Vec::new();
+        }
         let index = prompt * self.style.choices + output.choice;
-        let shows_something = !output.deltas.is_empty() || output.end.is_some();
-        let choice = shows_something
-            .then(|| self.style.choice(&self.head, replies, index, &mut self.sent[index], true));
-        choice.map(|choice| self.style.envelope(&self.head, true, vec![choice]))
+        let choice = self.style.choice(&self.head, replies, index, &mut self.sent[index], true);
+        vec![self.style.envelope(&self.head, true, vec![choice])]
     }
 
-    pub fn closing(&self, replies: &[Reply]) -> Option<Value> {
-        let mut chunk =
-            self.style.includes_usage.then(|| self.style.envelope(&self.head, true, Vec::new()))?;
+    fn closing(&mut self, replies: &[Reply]) -> Vec<Value> {
+        let mut chunk = self.style.envelope(&self.head, true, Vec::new());
         chunk["usage"] = self.style.usage(replies);
-        Some(chunk)
+        Vec::from_iter(self.style.includes_usage.then_some(chunk))
+    }
+
+    fn failure(&mut self, failure: &Failure) -> Vec<Value> {
+        vec![error_json(failure)]
     }
 }

@@ -1,7 +1,8 @@
 use serde_json::{Value, json};
 
-use super::settings::Settings;
-use super::{Kind, conversation};
+use super::conversation;
+use crate::api::Kind;
+use crate::api::settings::Settings;
 use crate::text::{Effort, Invalid};
 
 fn read_chat(body: &Value) -> anyhow::Result<(Settings, Effort)> {

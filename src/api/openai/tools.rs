@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
-use super::json::{IfObject, Json, List, Object, Text, read};
+use crate::api::json::{IfObject, Json, List, Object, Text, read};
 use crate::text::{Call, ToolChoice, invalid};
 
 /// A checked declaration. The prompt shows all of it, unknown fields included.

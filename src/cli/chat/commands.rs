@@ -6,7 +6,6 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::Chat;
 use super::transcript::LARGEST_BYTES;
-use crate::cli::attachment;
 use crate::cli::terminal::say;
 use crate::os::system::show_bytes;
 use crate::plan::picture_pace::describe;
@@ -112,7 +111,7 @@ impl Chat<'_> {
     }
 
     fn attach(&mut self, path: PathBuf) -> Result<String> {
-        let parts = attachment::read(&path, &self.flags.documents.reader(&self.flags.text))?;
+        let parts = self.flags.documents.reader(&self.flags.text).attachment(&path)?;
         self.check_room_for(
             parts.iter().filter_map(Part::picture).map(|file| file.bytes.len()).sum(),
         )?;

@@ -6,6 +6,7 @@ use std::io::{self, BufWriter, Seek, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -84,6 +85,9 @@ pub fn answer_parent(options: &str) -> ! {
 
 /// Returns the report, and the unpacked lines in a file that has no name.
 pub fn in_child(file: File, options: &Options) -> Result<(Report, File)> {
+    // A parser's memory is outside the plan, so a server runs one at a time.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().expect("no holder panics");
     let mut lines = tempfile::tempfile().map_err(no_room)?;
     let run = || {
         let mut command = Command::new(env::current_exe()?);

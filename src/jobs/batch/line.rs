@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::api::openai::{Asked, Head, Intake, Kind, Style};
+use crate::api::{Asked, Head, Intake, Kind, Style};
 use crate::checkpoint::hex;
 use crate::documents::input::Line;
 use crate::engine::Reply;
@@ -34,6 +34,7 @@ impl Envelope {
         struct Limits {
             max_completion_tokens: Option<usize>,
             max_tokens: Option<usize>,
+            max_output_tokens: Option<usize>,
         }
         let string = |raw: &RawValue| serde_json::from_str::<String>(raw.get()).ok();
         let text = mend_surrogates(text);
@@ -41,9 +42,10 @@ impl Envelope {
         let url = fields.url.and_then(string);
         let limits = fields.body.and_then(|body| serde_json::from_str::<Limits>(body.get()).ok());
         Some(Self {
-            max_tokens: limits.and_then(|it| it.max_completion_tokens.or(it.max_tokens)),
+            max_tokens: limits
+                .and_then(|it| it.max_completion_tokens.or(it.max_tokens).or(it.max_output_tokens)),
             custom_id: string(fields.custom_id)?,
-            kind: url.as_deref().and_then(Kind::of_url),
+            kind: url.as_deref().and_then(Kind::of_batch_url),
         })
     }
 }
@@ -75,19 +77,28 @@ impl Name {
         Some(self.output(serde_json::from_str(&response).ok()?, Value::Null))
     }
 
-    pub fn success(&self, style: &Style, model: &str, replies: &[Reply]) -> Value {
+    pub fn success(&self, style: &dyn Style, model: &str, replies: &[Reply]) -> Value {
         let id = hex(&self.digest[..12]);
         let mut body =
             style.whole(&Head { id: id.clone(), created: 0, model: model.into() }, replies);
-        let details = json!({ "reasoning_tokens": body["usage"]["completion_tokens_details"]["reasoning_tokens"] });
-        body["usage"]["completion_tokens_details"] = details;
-        if let Some(usage) = body["usage"].as_object_mut() {
-            usage.shift_remove("prompt_tokens_details");
-        }
+        forget_the_run(&mut body["usage"]);
         self.output(
             json!({ "status_code": 200, "request_id": format!("req_{id}"), "body": body }),
             Value::Null,
         )
+    }
+}
+
+/// Takes out the counts of cached tokens and drafts. A response must have the first, so there it is 0.
+fn forget_the_run(usage: &mut Value) {
+    if let Some(details) = usage.get_mut("completion_tokens_details") {
+        *details = json!({ "reasoning_tokens": details["reasoning_tokens"] });
+    }
+    if let Some(details) = usage.get_mut("input_tokens_details") {
+        details["cached_tokens"] = 0.into();
+    }
+    if let Some(usage) = usage.as_object_mut() {
+        usage.shift_remove("prompt_tokens_details");
     }
 }
 
@@ -142,7 +153,7 @@ pub fn read(
         digest: Sha256::digest(format!("{place} {line}")).into(),
     };
     let mut line = parsed.map_err(|cause| name.failure("invalid_json_line", &cause))?;
-    let kind = line["url"].as_str().and_then(Kind::of_url);
+    let kind = line["url"].as_str().and_then(Kind::of_batch_url);
     let checks = [
         (
             line["custom_id"].is_string(),
@@ -173,14 +184,20 @@ pub fn read(
         return Err(name.failure(code, cause));
     }
     let kind = kind.ok_or_else(|| {
-        name.failure("invalid_url", "`url` must be /v1/chat/completions or /v1/completions.")
+        name.failure("invalid_url", &format!("`url` must be {}.", Kind::BATCH_URLS))
     })?;
     let mut body = line["body"].take();
     let is_greedy = body["temperature"].is_null() || body["temperature"].as_f64() == Some(0.0);
     if body["seed"].is_null() && !is_greedy {
         body["seed"] = (bytemuck::pod_read_unaligned::<u64>(&name.digest[24..]) >> 11).into();
     }
-    let key = keys.of(&format!("{} {body}", kind == Kind::Chat));
+    // Caches know the first two kinds by these words.
+    let word = match kind {
+        Kind::Chat => "true",
+        Kind::Completion => "false",
+        Kind::Response | Kind::Message => "response",
+    };
+    let key = keys.of(&format!("{word} {body}"));
     Ok(Request { name, key, kind, body })
 }
 
@@ -189,7 +206,7 @@ impl Request {
     pub fn ask(&self, intake: &Intake, context: usize) -> Result<Asked, Value> {
         let too_long = |cause: &str| self.name.failure("context_length_exceeded", cause);
         match intake.read(self.kind, &self.body) {
-            Ok(asked) if asked.style.prompts.iter().all(|prompt| prompt.len() <= context) => {
+            Ok(asked) if asked.requests.iter().all(|(it, _)| it.prompt.ids.len() <= context) => {
                 Ok(asked)
             }
             Ok(_) => Err(too_long(

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::{
     BadItems, Basis, Cache, Extent, Input, Job, Journal, Keys, Room, Shard, USUAL_REPLY, Workload,
 };
-use crate::api::openai::{Intake, Kind};
+use crate::api::{Intake, Kind};
 use crate::documents::input::Line;
 use line::{Envelope, Request};
 

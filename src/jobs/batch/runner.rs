@@ -5,8 +5,7 @@ use serde_json::Value;
 
 use super::Batch;
 use super::line::{Name, Request};
-use crate::api::Client;
-use crate::api::openai::{Asked, Style};
+use crate::api::{Asked, Client, Style};
 use crate::engine::{Generation, Reply};
 use crate::jobs::replies::{self, Asker};
 use crate::jobs::{Journal, Progress, Room};
@@ -14,19 +13,28 @@ use crate::jobs::{Journal, Progress, Room};
 impl Asker for Batch<'_> {
     type Question = Request;
     type Name = Name;
-    type Notes = Style;
+    type Notes = Box<dyn Style>;
 
     fn name(request: Request) -> Name {
         request.name
     }
 
-    fn ask(&self, request: &Request, context: usize) -> Result<(Vec<Generation>, Style), Value> {
-        let Asked { requests, style } = request.ask(self.intake, context)?;
+    fn ask(
+        &self,
+        request: &Request,
+        context: usize,
+    ) -> Result<(Vec<Generation>, Self::Notes), Value> {
+        let Asked { requests, style, .. } = request.ask(self.intake, context)?;
         Ok((requests.into_iter().map(|(generation, _)| generation).collect(), style))
     }
 
-    fn answered(&self, name: &Name, style: &Style, replies: &[Reply]) -> Result<Value, Value> {
-        Ok(name.success(style, self.model, replies))
+    fn answered(
+        &self,
+        name: &Name,
+        style: &Self::Notes,
+        replies: &[Reply],
+    ) -> Result<Value, Value> {
+        Ok(name.success(&**style, self.model, replies))
     }
 
     fn refused(&self, name: &Name, cause: &str) -> Value {

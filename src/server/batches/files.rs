@@ -11,7 +11,6 @@ use axum::response::{IntoResponse, Response};
 use serde_json::json;
 use tokio::task::block_in_place;
 
-use super::cannot_store;
 use super::records::FileRecord;
 use super::store::fresh_id;
 use crate::os::{new_part, remove_abandoned_parts, sync_file};
@@ -42,11 +41,11 @@ pub async fn upload(
     let mut purpose = Vec::<u8>::new();
     while let Some(mut field) = form.next_field().await.map_err(broken)? {
         if field.name() == Some("file") {
-            let directory = store.writable().map_err(cannot_store)?;
+            let directory = store.writable().map_err(ApiError::cannot_store)?;
             remove_abandoned_parts(directory);
-            let mut part = new_part(directory).map_err(cannot_store)?;
+            let mut part = new_part(directory).map_err(ApiError::cannot_store)?;
             while let Some(piece) = field.chunk().await.map_err(broken)? {
-                block_in_place(|| part.write_all(&piece)).map_err(cannot_store)?;
+                block_in_place(|| part.write_all(&piece)).map_err(ApiError::cannot_store)?;
             }
             let name = field.file_name().unwrap_or("input.jsonl");
             received = Some((part, String::from_iter(name.chars().take(255))));
@@ -66,7 +65,7 @@ pub async fn upload(
         part.persist(store.path(&id, "content"))?;
         store.put_file(&id, &name, "batch")
     };
-    Ok(json_response(&block_in_place(keep).map_err(cannot_store)?))
+    Ok(json_response(&block_in_place(keep).map_err(ApiError::cannot_store)?))
 }
 
 pub async fn content(State(server): Shared, Path(id): Path<String>) -> Result<Response, ApiError> {
@@ -89,6 +88,6 @@ pub async fn content(State(server): Shared, Path(id): Path<String>) -> Result<Re
 pub async fn delete(State(server): Shared, Path(id): Path<String>) -> Result<Response, ApiError> {
     server.batches.find::<FileRecord>(&id)?;
     let _ = fs::remove_file(server.batches.store.path(&id, "content"));
-    fs::remove_file(server.batches.store.path(&id, "json")).map_err(cannot_store)?;
+    fs::remove_file(server.batches.store.path(&id, "json")).map_err(ApiError::cannot_store)?;
     Ok(json_response(&json!({ "id": id, "object": "file", "deleted": true })))
 }

@@ -6,14 +6,14 @@ mod runner;
 mod store;
 
 use std::collections::HashMap;
+use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{fs, io};
 
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Path, Request, State};
-use axum::http::{StatusCode, Uri};
+use axum::http::Uri;
 use axum::response::Response;
 use axum::routing::{get, post};
 use serde_json::json;
@@ -49,17 +49,9 @@ impl Batches {
         self.store.get(id).ok_or_else(|| {
             let message =
                 format!("there is no {} with that id. List them to see which there are.", R::NOUN);
-            ApiError::new(StatusCode::NOT_FOUND, "not_found", message)
+            ApiError::not_found(message)
         })
     }
-}
-
-fn cannot_store(error: io::Error) -> ApiError {
-    ApiError::new(
-        StatusCode::INSUFFICIENT_STORAGE,
-        "storage_error",
-        format!("the server cannot store that: {error}. Make room on its disk."),
-    )
 }
 
 pub(super) fn routes() -> Router<Arc<Server>> {
@@ -111,7 +103,7 @@ async fn show<R: Record>(
 
 async fn create(State(server): Shared, request: Request) -> Result<Response, ApiError> {
     let body = server.bodies.receive(request).await?;
-    let request = server.with_body(body, |_, body| NewBatch::read(body)).await?;
+    let request = server.with_body(body, |_, body| NewBatch::read(&body)).await?;
     let batch = BatchRecord::new(fresh_id::<BatchRecord>(), request, unix_time());
     let batches = &server.batches;
     batches.find::<FileRecord>(&batch.input_file_id)?;
@@ -119,16 +111,17 @@ async fn create(State(server): Shared, request: Request) -> Result<Response, Api
     let upload = batches.store.path(&batch.input_file_id, "content");
     let input = batches.store.path(&batch.id, "input");
     if fs::hard_link(&upload, &input).is_err() {
-        fs::copy(&upload, &input).map_err(cannot_store)?;
+        fs::copy(&upload, &input).map_err(ApiError::cannot_store)?;
     }
-    batches.store.put(&batch).map_err(cannot_store)?;
+    batches.store.put(&batch).map_err(ApiError::cannot_store)?;
     batches.has_changes.store(true, Ordering::Relaxed);
     Ok(json_response(&batch))
 }
 
 async fn cancel(State(server): Shared, Path(id): Path<String>) -> Result<Response, ApiError> {
     server.batches.find::<BatchRecord>(&id)?;
-    let batch = server.batches.store.apply(&id, Transition::Cancel).map_err(cannot_store)?;
+    let batch =
+        server.batches.store.apply(&id, Transition::Cancel).map_err(ApiError::cannot_store)?;
     server.batches.has_changes.store(true, Ordering::Relaxed);
     Ok(json_response(&batch))
 }

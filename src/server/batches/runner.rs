@@ -14,7 +14,7 @@ use super::records::{
     BatchRecord, Counts, Defaults, Errors, FileRecord, Record, Results, Status, Transition,
 };
 use super::store::Store;
-use crate::api::openai::{Intake, Kind};
+use crate::api::{Intake, Kind};
 use crate::jobs::batch::Batch;
 use crate::jobs::{Input, Job, Journal, Progress, Room, Shard};
 use crate::os::{Awake, write_atomically};
@@ -135,7 +135,7 @@ impl Worker {
                 return self.close(id, Transition::Reject(Errors::new("invalid_file", &error)));
             }
         };
-        batch.only = Kind::of_url(&record.endpoint);
+        batch.only = Kind::of_batch_url(&record.endpoint);
         let mut journal = open_journal(&store.path(id, "journal"), &batch, is_cancelling(&record))?;
         let counts = |journal: &Journal| Counts::new(batch.items().len(), journal.progress(0.0));
 

@@ -102,6 +102,14 @@ impl StateStore {
         self.catalog.touch(ids);
     }
 
+    /// A conversation starts from its own states, which would in time push out those of its opening.
+    pub fn mark_all_on_the_way(&mut self, ids: &[u32]) {
+        self.catalog.refresh();
+        for state in self.catalog.states.values().filter(|state| ids.starts_with(&state.ids)) {
+            self.catalog.touch(&state.ids);
+        }
+    }
+
     /// A failed read is tried again. Only a file that is damaged both times is deleted.
     pub fn read(&mut self, processor: &Processor, ids: &[u32]) -> Option<Sequence<Processor>> {
         let first = match self.catalog.files.read(processor, ids) {

@@ -271,6 +271,26 @@ impl<T> TryFrom<JsonArray<T>> for List<T> {
     }
 }
 
+/// A message's content.
+#[derive(Deserialize)]
+#[serde(try_from = "JsonArray<T>")]
+pub enum Parts<T> {
+    Text(String),
+    List(Vec<T>),
+}
+
+impl<T> TryFrom<JsonArray<T>> for Parts<T> {
+    type Error = &'static str;
+
+    fn try_from(content: JsonArray<T>) -> Result<Self, Self::Error> {
+        match content {
+            Json::String(text) => Ok(Self::Text(text)),
+            Json::Array(parts) => Ok(Self::List(parts)),
+            _ => Err("must be a string or an array of parts."),
+        }
+    }
+}
+
 /// A field that may go unused, such as one of several spellings. A wrong value is an error only if
 /// it is used.
 #[derive(Deserialize)]

@@ -1,4 +1,4 @@
-//! The fields that both kinds of request have: limits, sampling and the form of the reply.
+//! The fields that all kinds of request have: limits, sampling and the form of the reply.
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
@@ -44,6 +44,7 @@ struct ReplyFields {
     best_of: Option<Count<1>>,
     max_completion_tokens: Option<Deferred<Integer>>,
     max_tokens: Option<Deferred<Integer>>,
+    max_output_tokens: Option<Deferred<Integer>>,
     thinking_budget: Option<Deferred<Count<0>>>,
     thinking_token_budget: Option<Deferred<Count<0>>>,
     thinking: IfObject<ThinkingBudget>,
@@ -52,6 +53,11 @@ struct ReplyFields {
     /// A flag, or in a completion request a count.
     logprobs: Option<Json>,
     top_logprobs: Option<Count<0, MOST_LOGPROBS>>,
+}
+
+#[derive(Deserialize)]
+struct StopSequences {
+    stop_sequences: Option<Stops>,
 }
 
 #[derive(Default, Deserialize)]
@@ -74,11 +80,12 @@ impl Settings {
         refuse_unsupported(body, kind)?;
         let fields: ReplyFields = read_body(body)?;
         let limit = first_of([
+            ("max_output_tokens", fields.max_output_tokens.filter(|_| kind == Kind::Response)),
             ("max_completion_tokens", fields.max_completion_tokens),
             ("max_tokens", fields.max_tokens),
         ])?;
         // A completion with no new tokens still scores its prompt.
-        let fewest_new = usize::from(kind == Kind::Chat);
+        let fewest_new = usize::from(kind != Kind::Completion);
         let max_new = match limit {
             Some((field, limit)) => limit.limit(fewest_new).map_err(|why| invalid(field, why))?,
             None => None,
@@ -94,6 +101,18 @@ impl Settings {
             fields.best_of.is_none_or(|best_of| best_of.0 == choices),
             invalid("best_of", "is not supported.")
         );
+        let stops = match kind {
+            Kind::Message => read_body::<StopSequences>(body)?.stop_sequences.or(fields.stop),
+            _ => fields.stop,
+        };
+        let top = fields.top_logprobs.map_or(0, |top| top.0);
+        let mut included = body["include"].as_array().into_iter().flatten();
+        let scores = match kind {
+            Kind::Response => {
+                included.any(|name| name == "message.output_text.logprobs").then_some(top)
+            }
+            _ => scores(kind, fields.logprobs, top)?,
+        };
         let sampling: SamplingFields = read_body(body)?;
         let has_seed = sampling.seed.is_some();
         let sampling = sampling.resolve()?;
@@ -105,8 +124,8 @@ impl Settings {
             choices,
             max_new,
             thinking_budget: thinking_budget.map(|(_, budget)| budget.0),
-            stops: fields.stop.map(|stops| stops.0).unwrap_or_default(),
-            scores: scores(kind, fields.logprobs, fields.top_logprobs.map_or(0, |top| top.0))?,
+            stops: stops.map(|stops| stops.0).unwrap_or_default(),
+            scores,
             is_deterministic: sampling.temperature == 0.0 || has_seed,
             sampling,
         })
@@ -196,7 +215,7 @@ fn unsupported() -> Value {
         "functions": null, "function_call": "none", "verbosity": "medium",
         "min_tokens": 0, "ignore_eos": false, "stop_token_ids": null, "bad_words": null,
         "allowed_token_ids": null, "include_stop_str_in_output": false, "truncate_prompt_tokens": null,
-        "continue_final_message": false, "add_generation_prompt": true, "chat_template": null,
+        "chat_template": null,
         "documents": null, "prompt_logprobs": null, "use_beam_search": false, "length_penalty": 1,
         "guided_json": null, "guided_regex": null, "guided_choice": null, "guided_grammar": null,
         "structured_outputs": null, "grammar": null, "json_schema": null,
@@ -205,13 +224,23 @@ fn unsupported() -> Value {
 }
 
 fn refuse_unsupported(body: &Value, kind: Kind) -> Result<()> {
-    let of_other_kind = match kind {
+    let of_this_kind = match kind {
         Kind::Chat => json!({ "echo": false }),
-        Kind::Completion => json!({ "tools": null, "response_format": { "type": "text" } }),
+        Kind::Completion => json!({
+            "tools": null, "response_format": { "type": "text" },
+            "continue_final_message": false, "add_generation_prompt": true,
+        }),
+        Kind::Response => json!({
+            "echo": false, "n": 1, "response_format": null, "messages": null,
+            "background": false, "conversation": null, "prompt": null,
+        }),
+        Kind::Message => {
+            json!({ "echo": false, "n": 1, "response_format": null, "logprobs": false })
+        }
     };
     let unsupported = unsupported();
     for (key, harmless) in
-        [&unsupported, &of_other_kind].into_iter().filter_map(Value::as_object).flatten()
+        [&unsupported, &of_this_kind].into_iter().filter_map(Value::as_object).flatten()
     {
         let value = &body[key];
         let is_empty = value.is_null() || *value == "" || *value == json!([]);

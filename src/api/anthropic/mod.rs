@@ -1,0 +1,9 @@
+//! Anthropic's Messages API.
+
+mod blocks;
+mod reply;
+mod request;
+mod stream;
+
+pub use reply::{Message, error_json};
+pub use request::conversation;
