@@ -115,6 +115,10 @@ def make_model(options: argparse.Namespace, directory: Path) -> None:
     config = json.loads(TINY.read_text())
     config["text_config"] |= {"vocab_size": K3_VOCABULARY, "num_hidden_layers": 3}
     config["text_config"]["linear_attn_config"] |= {"kda_layers": [1, 2], "full_attn_layers": [3]}
+    if options.slow:
+        # No drive can be paced below 1 MB/s, so a slow model needs 1.1 MB of experts for each second.
+        config["text_config"]["num_experts"] = 896
+        config["text_config"]["moe_intermediate_size"] *= -(-options.slow // 40)
     (directory / "config.json").write_text(json.dumps(config))
     synth = [options.millrace, "synth", "--config=config.json", "--layout=deltafin", "model"]
     subprocess.run(synth, cwd=directory, check=True, capture_output=True)
@@ -197,6 +201,7 @@ def turn(
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
+        check=False,
     )
     log = (scene.directory / "server.log").read_text()
     if done.returncode or ANSWER not in done.stdout:

@@ -103,7 +103,7 @@ pub fn run(root: &Path, card_gigabytes: u64, case: &str) -> Result<()> {
     let mut machine = Machine::measure(planned.drives(), planned.processor())?;
     machine.combined_rate = drive_rate;
     machine.own_rate = drive_rate / drives::DRIVES as f64;
-    let (outlook, _) = planned.outlook(&items, &|shape| machine.pass(shape));
+    let (outlook, _) = planned.planner().outlook(&items, &|shape| machine.pass(shape));
 
     let mut engine = planned.load(|_| {}, |_| {})?;
     let is_always_wrong = case.starts_with("wrong");

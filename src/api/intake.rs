@@ -46,8 +46,7 @@ struct TokenizeFields {
 
 impl Intake {
     pub fn read(&self, kind: Kind, body: &Value) -> Result<Asked> {
-        let mut settings = Settings::read(kind, body)?;
-        settings.max_new = Some(settings.max_new.unwrap_or(usize::MAX).min(self.most_new));
+        let settings = self.settings(kind, body)?;
         let conversation = (kind != Kind::Completion).then(|| self.conversation(kind, body));
         let conversation = conversation.transpose()?;
         let conversation = conversation.as_ref();
@@ -77,6 +76,18 @@ impl Intake {
             requests.push((request, identity));
         }
         Ok(Asked { requests, streams: settings.streams, style })
+    }
+
+    /// One reply to `conversation`. `fields` are a chat request's, and set its sampling and its limits.
+    pub fn reply_to(&self, conversation: &Conversation, fields: &Value) -> Result<Generation> {
+        let settings = Settings { choices: 1, ..self.settings(Kind::Chat, fields)? };
+        self.generation(self.render(Kind::Chat, conversation)?, &settings, Some(conversation))
+    }
+
+    fn settings(&self, kind: Kind, body: &Value) -> Result<Settings> {
+        let mut settings = Settings::read(kind, body)?;
+        settings.max_new = Some(settings.max_new.unwrap_or(usize::MAX).min(self.most_new));
+        Ok(settings)
     }
 
     /// The ids of a raw `prompt`, or of the whole prompt of a request of this kind.

@@ -5,7 +5,7 @@ pub mod anthropic;
 mod chat_format_tests;
 mod client;
 mod content;
-mod data_url;
+pub mod data_url;
 mod dialect;
 mod effort;
 mod intake;
@@ -15,6 +15,7 @@ pub mod remote;
 pub mod responses;
 mod settings;
 mod tools;
+pub mod transcript;
 
 pub use client::Client;
 pub use dialect::{Failure, Frames, Head, Kind, Style};

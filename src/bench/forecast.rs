@@ -97,8 +97,8 @@ impl Forecast {
 }
 
 /// A model on a machine.
-pub struct Rig<'a> {
-    config: &'a Config,
+pub struct Rig {
+    config: Config,
     speeds: Speeds,
     row_seconds: f64,
     /// In bytes a second: the model's own drive, and all together.
@@ -106,23 +106,31 @@ pub struct Rig<'a> {
     pub combined_rate: f64,
 }
 
-impl<'a> Rig<'a> {
-    pub fn measure(drives: &'a Drives, processor: &Processor) -> Result<Self> {
+impl Rig {
+    pub fn measure(drives: &Drives, processor: &Processor) -> Result<Self> {
+        Self::measure_later(drives, processor.clone())()
+    }
+
+    pub fn measure_later(
+        drives: &Drives,
+        processor: Processor,
+    ) -> impl FnOnce() -> Result<Self> + Send + use<> {
         let rates = || drives.list.iter().map(|drive| drive.bytes_per_second);
         let own_rate = rates().next().unwrap_or(f64::INFINITY);
         let combined_rate = rates().sum::<f64>().max(1.0);
-        Self::new(&drives.config, processor, own_rate, combined_rate)
+        let config = drives.config.clone();
+        move || Self::new(&config, &processor, own_rate, combined_rate)
     }
 
     fn new(
-        config: &'a Config,
+        config: &Config,
         processor: &Processor,
         own_rate: f64,
         combined_rate: f64,
     ) -> Result<Self> {
         let speeds = speeds(processor)?;
         Ok(Self {
-            config,
+            config: config.clone(),
             row_seconds: row_seconds(config, &speeds),
             speeds,
             own_rate,
@@ -135,7 +143,7 @@ impl<'a> Rig<'a> {
         let chosen_share =
             self.config.num_experts_per_token as f64 / self.config.num_experts as f64;
         let strangers = *texts as f64 * (*rows as f64 / *texts as f64).powf(0.8);
-        (self.config.expert_count() * Pieces::new(self.config).expert_bytes()) as f64
+        (self.config.expert_count() * Pieces::new(&self.config).expert_bytes()) as f64
             * reached_share(chosen_share, (strangers.round() as usize).max(1))
     }
 

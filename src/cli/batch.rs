@@ -61,12 +61,6 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
         flags.job.shard,
         line_bytes,
     )?;
-    let spec = JobSpec {
-        job: &batch,
-        destination,
-        may_be_raw: batch.has_raw,
-        only_scores: false,
-        work: &|client, room, journal, on_progress| batch.run(client, room, journal, on_progress),
-    };
+    let spec = JobSpec { job: &batch, destination, may_be_raw: batch.has_raw, only_scores: false };
     flags.job.execute(source, &spec)
 }

@@ -103,14 +103,6 @@ fn label_rows(flags: &Flags, input: Input) -> Result<ExitCode> {
         shard: job.shard,
     };
     let classify = Classify::new(input, &codec, rubric, &Basis::of(&source.opened), &settings)?;
-    let spec = JobSpec {
-        job: &classify,
-        destination,
-        may_be_raw: false,
-        only_scores: true,
-        work: &|client, room, journal, on_progress| {
-            classify.run(client, room, journal, on_progress)
-        },
-    };
+    let spec = JobSpec { job: &classify, destination, may_be_raw: false, only_scores: true };
     job.execute(source, &spec)
 }

@@ -16,8 +16,11 @@ pub struct DocumentFlags {
 
 impl DocumentFlags {
     pub fn reader(&self, text: &TextFlags) -> Reader {
-        let options =
-            Options { sheet: self.sheet.clone(), pages_as_pictures: self.pages_as_pictures };
+        let options = Options {
+            sheet: self.sheet.clone(),
+            pages_as_pictures: self.pages_as_pictures,
+            lists_sheets: false,
+        };
         Reader { text: text.reader(), options }
     }
 }

@@ -70,22 +70,13 @@ fn status(failed: usize) -> ExitCode {
     if failed == 0 { ExitCode::SUCCESS } else { SOME_FAILED.into() }
 }
 
-/// A job, with how to do it.
+/// A job, with what its engine must be ready for.
 pub struct JobSpec<'a> {
     pub job: &'a dyn Job,
     pub destination: Destination,
     pub may_be_raw: bool,
     pub only_scores: bool,
-    pub work: Work<'a>,
 }
-
-/// The last argument hears of the progress, and returns whether to go on.
-type Work<'a> = &'a dyn Fn(
-    &dyn Client,
-    Room,
-    &mut Journal,
-    &mut dyn FnMut(jobs::Progress) -> bool,
-) -> Result<()>;
 
 impl JobFlags {
     pub fn open(&self, sharing: &SharingFlags, usual_keeping: Keeping) -> Result<Source> {
@@ -169,7 +160,7 @@ impl JobFlags {
         let left = spec.job.items().len() - before;
         let bar = Progress::new(format!("[job] {left} items"));
         let started = Instant::now();
-        (spec.work)(backend.client(), room, journal, &mut |progress| {
+        spec.job.run(backend.client(), room, journal, &mut |progress| {
             let share = ((progress.done - before) as f64 + progress.begun) / left as f64;
             let elapsed = started.elapsed().as_secs_f64();
             if let Some(seconds_left) = backend.seconds_left(share, elapsed) {

@@ -9,7 +9,7 @@ use jiff::ZonedDateTime;
 use super::terminal::show;
 use crate::bench::forecast::is_worth_modelling;
 use crate::engine::Planned;
-use crate::jobs::{Cache, Extent, Forecast, Job, Room};
+use crate::jobs::{Cache, Extent, Forecast, Forecaster, Job, Room};
 use crate::os::system::show_bytes;
 
 const LONGEST_SECONDS: f64 = 1e10;
@@ -41,14 +41,15 @@ pub fn for_progress(
     }
     let work = job.workload(room, cache, Extent::Sample)?;
     let is_whole = work.new + work.known + work.failed >= job.items().len();
+    let forecaster = Forecaster::new(planned, work.pictures > 0);
     // The job goes on without a forecast.
-    Ok(Forecast::new(&work, if is_whole { work.new } else { items }, planned).ok())
+    Ok(Forecast::new(&work, if is_whole { work.new } else { items }, &forecaster).ok())
 }
 
 /// Returns how many items will fail.
 pub fn dry_run(job: &dyn Job, planned: &Planned, room: Room, cache: &Cache) -> Result<usize> {
     let work = job.workload(room, cache, Extent::Whole)?;
-    let forecast = Forecast::new(&work, work.new, planned)?;
+    let forecast = Forecast::new(&work, work.new, &Forecaster::new(planned, work.pictures > 0))?;
     let size = |bytes: usize| show_bytes(bytes as u64);
     let seconds = forecast.seconds().clamp(1.0, LONGEST_SECONDS);
     show(&format!("Items    {}, of which {} will fail", job.items().len(), work.failed));

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 
+use super::chat::private_directory;
 use super::model_flags::{ModelFlags, load};
 use super::reply_flags::usual_effort;
 use super::size::parse_size;
@@ -15,10 +16,13 @@ use super::terminal::say;
 use crate::api::Intake;
 use crate::api::remote::{Description, Listener, Model, Setup};
 use crate::bench::forecast::picture_pace;
-use crate::engine::{Keeping, Service, Sharing};
-use crate::jobs::Basis;
+use crate::engine::{Keeping, Opened, Service, Sharing};
+use crate::jobs::{Basis, Forecaster};
 use crate::os::system;
-use crate::server::{self, Access, Batches, Bodies, JobLimits, Responses, Settings, Shelf};
+use crate::server::{
+    self, Access, Batches, Bodies, Conversations, JobLimits, Jobs, Machine, Responses, Settings,
+    Shelf,
+};
 use crate::text::{Codec, Effort};
 
 /// The memory for bodies on their way in: this much, or an eighth of the memory.
@@ -70,6 +74,36 @@ pub fn responses_directory() -> Option<PathBuf> {
     system::home().map(|home| home.join("responses"))
 }
 
+/// Where the server keeps its users' texts and files.
+struct Stores {
+    responses: Responses,
+    conversations: Conversations,
+    jobs: Jobs,
+    /// What they need of the memory plan.
+    memory_bytes: usize,
+}
+
+impl Stores {
+    fn new(opened: &Opened, share_bytes: u64, job_bytes: usize) -> Self {
+        let keeping = opened.options.keeping;
+        let home = system::home().filter(|_| keeping == Keeping::Disk && !opened.is_demo);
+        let shelf_bytes = MOST_STORED_BYTES.min(share_bytes / 8) as usize;
+        let shelf = |directory: Option<PathBuf>| {
+            Shelf::new(directory.filter(|_| home.is_some()), shelf_bytes)
+        };
+        let identity = opened.derived().identity.to_string();
+        let jobs = system::home().map(|home| home.join("jobs").join(&identity));
+        Self {
+            responses: Responses::new(
+                (keeping != Keeping::Off).then(|| shelf(responses_directory())),
+            ),
+            conversations: Conversations::new(shelf(private_directory()), identity),
+            jobs: Jobs::new(jobs, Basis::of(opened), job_bytes),
+            memory_bytes: job_bytes + if home.is_some() { 0 } else { 2 * shelf_bytes },
+        }
+    }
+}
+
 pub fn run(flags: &Flags) -> Result<ExitCode> {
     let is_sendable =
         |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
@@ -109,21 +143,21 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     let batches = Batches::new(opened.derived().paths("batches"), Basis::of(&opened), job_bytes);
     let model = Model::of(&opened, flags.model.path());
     let honoured = flags.model.honoured_settings(&opened)?;
-    let on_disk = |directory: Option<PathBuf>| {
-        directory.filter(|_| options.keeping == Keeping::Disk && !is_demo)
-    };
-    let stored_bytes = MOST_STORED_BYTES.min(share / 4) as usize;
-    let shelf = Shelf::new(on_disk(responses_directory()), stored_bytes);
-    let stored_bytes = shelf.memory_bytes();
-    let responses = Responses::new((options.keeping != Keeping::Off).then_some(shelf));
+    let stores = Stores::new(&opened, share, job_bytes / 2);
     // Half as much again covers the ids and replies of open requests.
-    let planned = opened.plan(body_bytes + body_bytes / 2 + memo_bytes + stored_bytes, true)?;
+    let planned =
+        opened.plan(body_bytes + body_bytes / 2 + memo_bytes + stores.memory_bytes, true)?;
     let picture_pace = picture_pace(&planned);
+    let setup = Setup::of(&planned, &options);
     let settings = Settings {
         picture_pace: picture_pace.clone(),
         model: model.name.clone(),
         batches,
-        responses,
+        responses: stores.responses,
+        conversations: stores.conversations,
+        jobs: stores.jobs,
+        machine: Machine::new(planned.summary(), setup.device.clone(), planned.is_streaming()),
+        forecaster: Forecaster::lasting(&planned, picture_pace.clone()),
         is_made_up,
         is_demo,
         access: Access {
@@ -142,7 +176,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
         address: format!("http://{address}"),
         model,
         settings: honoured,
-        setup: Setup::of(&planned, &options),
+        setup,
         saves_states_on_disk: options.keeping == Keeping::Disk,
         job_bytes,
         picture_pace,

@@ -88,15 +88,7 @@ impl TableFlags {
             shard: self.job.shard,
         };
         let papers = Papers::new(study, files, &Basis::of(&source.opened), settings)?;
-        let spec = JobSpec {
-            job: &papers,
-            destination,
-            may_be_raw: false,
-            only_scores: false,
-            work: &|client, room, journal, on_progress| {
-                papers.run(client, room, journal, on_progress)
-            },
-        };
+        let spec = JobSpec { job: &papers, destination, may_be_raw: false, only_scores: false };
         self.job.execute(source, &spec)
     }
 }

@@ -199,8 +199,20 @@ impl Reader {
             Kind::Picture | Kind::Pdf | Kind::RichText => Ok(None),
             Kind::Zip | Kind::Compound => match begun.unpack(&self.options)? {
                 (Content::Sheet(sheet), lines) => Input::of_sheet(path, sheet, lines).map(Some),
-                (Content::Pieces, _) => Ok(None),
+                _ => Ok(None),
             },
+        }
+    }
+
+    /// The names of the sheets that hold data, if the file is a workbook.
+    pub fn sheets(&self, path: &Path) -> Result<Vec<String>> {
+        let begun = Begun::open(path)?;
+        if !matches!(begun.kind, Kind::Zip | Kind::Compound) {
+            return Ok(Vec::new());
+        }
+        match begun.unpack(&Options { lists_sheets: true, ..Options::default() })? {
+            (Content::SheetNames(names), _) => Ok(names),
+            _ => Ok(Vec::new()),
         }
     }
 

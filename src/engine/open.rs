@@ -23,7 +23,7 @@ use crate::os::reader::{Reader, ReaderKind};
 use crate::os::system;
 use crate::pictures::PictureReader;
 use crate::plan::card_plan::CardPlan;
-use crate::plan::forecast::{DSPARK_SURVIVALS, Item, Outlook, PassCost, PassShape};
+use crate::plan::forecast::Planner;
 use crate::plan::load::Load;
 use crate::plan::memory::{Machine, MemoryPlan, PlanSummary};
 use crate::plan::scheduler::{ByLane, Scheduler, Settings, Sharing};
@@ -325,22 +325,15 @@ impl Planned {
         self.plan.summary(self.purpose.load)
     }
 
-    /// How a job would go, and how memory is divided at its fullest. Of drafts, only DSpark's are counted.
-    pub fn outlook(
-        &self,
-        items: &[Item],
-        cost: &dyn Fn(&PassShape) -> PassCost,
-    ) -> (Outlook, PlanSummary) {
+    pub fn planner(&self) -> Planner {
         let Options { keeping, sharing, pass_rows, drafts, .. } = &self.opened.options;
         // Nothing waits for a write here.
         let keeping = if *keeping == Keeping::Off { Keeping::Off } else { Keeping::Memory };
         let most_rows = pass_rows.unwrap_or(usize::MAX);
         let settings =
             Settings { keeping, sharing: *sharing, most_rows, has_drafts: drafts.deepest > 0 };
-        let depth = if self.has_dspark() { drafts.deepest.min(DSPARK_SURVIVALS.len()) } else { 0 };
-        let outlook = Outlook::new(&self.plan, settings, items, &DSPARK_SURVIVALS[..depth], cost);
-        let summary = self.plan.summary(outlook.load);
-        (outlook, summary)
+        let dspark_depth = if self.has_dspark() { drafts.deepest } else { 0 };
+        Planner { memory: self.plan.clone(), settings, dspark_depth }
     }
 
     /// How memory is divided for the widest pass, and that pass's rows.
@@ -353,6 +346,12 @@ impl Planned {
 
     pub fn vision(&self) -> &VisionPlaces {
         &self.opened.vision
+    }
+
+    /// Whether missing experts are fetched as they are needed.
+    pub fn is_streaming(&self) -> bool {
+        let install = &self.opened.install;
+        install.streams_from.is_some() && install.drives.missing().next().is_some()
     }
 
     pub fn has_dspark(&self) -> bool {
@@ -378,6 +377,7 @@ impl Planned {
         loading: impl Fn(f64) + Sync,
         reserving: impl Fn(f64) + Sync,
     ) -> Result<Engine> {
+        let is_streaming = self.is_streaming();
         let Self { opened, mut plan, drafters, purpose, make_reader } = self;
         let Purpose { load, rows: all_rows, .. } = purpose;
         let on_cpu = Processor::Cpu(Arc::clone(opened.processor.cpu()));
@@ -386,8 +386,6 @@ impl Planned {
         let config = &install.checkpoint.config;
         let most_rows = options.pass_rows.unwrap_or(usize::MAX);
         // A wrong draft would cost a download.
-        let is_streaming =
-            install.streams_from.is_some() && install.drives.missing().next().is_some();
         let drafts = if is_streaming && !options.drafts.is_explicit {
             &DraftSettings::NONE
         } else {

@@ -2,13 +2,16 @@
 //! this machine's measured rates.
 
 use std::collections::HashSet;
+use std::sync::{Arc, LazyLock};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::cache::{Cache, Key};
-use crate::bench::forecast::{Rig, tower_pace};
+use crate::bench::forecast::{Rig, is_worth_modelling, tower_pace};
+use crate::compute::Processor;
 use crate::engine::{Generation, PlanSummary, Planned, common_prefix};
-use crate::plan::forecast::{Item, Outlook};
+use crate::plan::forecast::{Item, Outlook, Planner};
+use crate::plan::picture_pace::PicturePace;
 
 /// The sample ends at so many ids, or so many sequences.
 const SAMPLE_IDS: usize = 2_000_000;
@@ -49,6 +52,18 @@ pub struct Workload {
 }
 
 impl Workload {
+    /// One prompt, up to its first token.
+    pub fn of_prompt(generation: Generation, context: usize) -> Self {
+        let mut work = Self::default();
+        work.add_replies(0, &[generation], 1, context);
+        work
+    }
+
+    /// How many of a job's `items` need computing, if this is its sample.
+    pub fn new_among(&self, items: usize) -> usize {
+        self.new * items / (self.new + self.known + self.failed).max(1)
+    }
+
     /// Counts the item as known, if it is.
     pub(super) fn knows(&mut self, cache: &Cache, key: Key) -> bool {
         let is_known = cache.has(key) || self.seen.contains(&key);
@@ -107,6 +122,39 @@ impl Workload {
     }
 }
 
+type Measuring = Box<dyn FnOnce() -> Result<Rig> + Send>;
+
+/// What a forecast needs of a model on a machine.
+pub struct Forecaster {
+    planner: Planner,
+    rig: LazyLock<Result<Rig>, Measuring>,
+    tower: Option<PicturePace>,
+}
+
+impl Forecaster {
+    /// For use before the model is loaded.
+    pub fn new(planned: &Planned, has_pictures: bool) -> Self {
+        let tower = if has_pictures { tower_pace(planned) } else { None };
+        Self::on(planned.processor().clone(), planned, tower)
+    }
+
+    /// For use while the engine runs. A large model is measured now, while memory has room for that. A small one
+    /// is measured at its first forecast, and on the CPU, since the engine has the card by then.
+    pub fn lasting(planned: &Planned, tower: Option<PicturePace>) -> Self {
+        if !is_worth_modelling(&planned.drives().config) {
+            return Self::on(Processor::Cpu(Arc::clone(planned.processor().cpu())), planned, tower);
+        }
+        let forecaster = Self::on(planned.processor().clone(), planned, tower);
+        LazyLock::force(&forecaster.rig);
+        forecaster
+    }
+
+    fn on(processor: Processor, planned: &Planned, tower: Option<PicturePace>) -> Self {
+        let measure: Measuring = Box::new(Rig::measure_later(planned.drives(), processor));
+        Self { planner: planned.planner(), rig: LazyLock::new(measure), tower }
+    }
+}
+
 pub struct Forecast {
     outlook: Outlook,
     /// How many times as large the job is as its sample.
@@ -118,11 +166,11 @@ pub struct Forecast {
 
 impl Forecast {
     /// For `items` like those of the workload's sample.
-    pub fn new(work: &Workload, items: usize, planned: &Planned) -> Result<Self> {
-        let rig = Rig::measure(planned.drives(), planned.processor())?;
-        let (outlook, plan) = planned.outlook(&work.sample, &|shape| rig.pass(shape));
-        let pace = if work.pictures > 0 { tower_pace(planned) } else { None };
-        let tower = |&tokens| pace.as_ref().map_or(0.0, |pace| pace.tower_seconds(tokens));
+    pub fn new(work: &Workload, items: usize, forecaster: &Forecaster) -> Result<Self> {
+        let rig = forecaster.rig.as_ref().map_err(|error| anyhow!("{error:#}"))?;
+        let (outlook, plan) = forecaster.planner.outlook(&work.sample, &|shape| rig.pass(shape));
+        let tower =
+            |&tokens| forecaster.tower.as_ref().map_or(0.0, |pace| pace.tower_seconds(tokens));
         let tower_seconds = work.sample_pictures.iter().map(tower).sum();
         Ok(Self { outlook, scale: items as f64 / work.sampled.max(1) as f64, tower_seconds, plan })
     }

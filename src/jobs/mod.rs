@@ -6,9 +6,11 @@ pub mod classify;
 pub mod extract;
 mod forecast;
 mod journal;
+pub mod order;
 pub mod papers;
 mod receipt;
 mod replies;
+pub mod review;
 
 use std::io::Write;
 use std::ops::Range;
@@ -17,6 +19,7 @@ use std::str::FromStr;
 use anyhow::Result;
 use serde_json::{Value, json};
 
+use crate::api::Client;
 use crate::checkpoint::hex;
 use crate::compute::ARITHMETIC_VERSION;
 pub use crate::documents::Input;
@@ -25,7 +28,7 @@ pub use crate::documents::table::{HeaderChoice, Selection};
 use crate::engine::Opened;
 pub use cache::Cache;
 use cache::Keys;
-pub use forecast::{Extent, Forecast, Workload};
+pub use forecast::{Extent, Forecast, Forecaster, Workload};
 pub use journal::Journal;
 pub use receipt::Destination;
 use replies::USUAL_REPLY;
@@ -139,6 +142,26 @@ pub trait Job {
     fn workload(&self, room: Room, cache: &Cache, extent: Extent) -> Result<Workload>;
     /// Writes the results in the input's order. Returns how many bytes of that are a header.
     fn write(&self, journal: &Journal, out: &mut dyn Write) -> Result<usize>;
+    /// Works until the journal is complete or `on_progress` returns false.
+    fn run(
+        &self,
+        client: &dyn Client,
+        room: Room,
+        journal: &mut Journal,
+        on_progress: &mut dyn FnMut(Progress) -> bool,
+    ) -> Result<()>;
+}
+
+/// A job with a row of results for each item.
+pub trait Tabular: Job {
+    fn writer(&self) -> &Writer;
+    /// The column of the label, or of the first field.
+    fn first_answer(&self) -> usize;
+    /// Every row, whether its item is done or not.
+    fn rows_so_far<'a>(
+        &'a self,
+        journal: &'a Journal,
+    ) -> Box<dyn Iterator<Item = Result<review::Row<'a>>> + 'a>;
 }
 
 /// What shapes a table of results but not the work.

@@ -11,7 +11,10 @@ use sha2::{Digest, Sha256};
 
 use super::cache::Key;
 use super::replies::{self, Asker};
-use super::{BadItems, Basis, Cache, Extent, Job, Journal, Keys, Progress, Room, Shard, Workload};
+use super::{
+    BadItems, Basis, Cache, Extent, Job, Journal, Keys, Progress, Room, Shard, Tabular, Workload,
+    review,
+};
 use crate::api::Client;
 use crate::checkpoint::hex;
 use crate::documents::hashing::sha256_of;
@@ -162,26 +165,21 @@ impl<S: Study> Papers<S> {
         Ok((generations, Shown { text: document.text(), has_pictures: document.has_pictures() }))
     }
 
-    /// Until the journal is complete or `on_progress` returns false.
-    pub fn run(
+    /// `result` is the journal's.
+    fn cells(
         &self,
-        client: &dyn Client,
-        room: Room,
-        journal: &mut Journal,
-        on_progress: &mut dyn FnMut(Progress) -> bool,
-    ) -> Result<()> {
-        let mut papers = self.own_papers();
-        let next = |journal: &mut Journal| {
-            for (item, paper) in &mut papers {
-                if journal.lacks(item)
-                    && let Some(key) = self.settle(item, paper, journal)?
-                {
-                    return Ok(Some((item, key, item)));
-                }
+        paper: &Paper,
+        result: Option<&Result<String, String>>,
+    ) -> Result<Vec<Cell<'_>>> {
+        let mut cells = vec![Cell::Text(paper.path.display().to_string().into())];
+        cells.extend(self.study.cells(result.and_then(|it| it.as_deref().ok()))?);
+        cells.push(match result {
+            Some(Err(json)) => {
+                Cell::Text(serde_json::from_str::<String>(json)?.replace('\n', " ").into())
             }
-            Ok(None)
-        };
-        replies::run(self, next, client, room, journal, on_progress)
+            _ => Cell::Empty,
+        });
+        Ok(cells)
     }
 }
 
@@ -266,22 +264,57 @@ impl<S: Study> Job for Papers<S> {
         Ok(work)
     }
 
+    fn run(
+        &self,
+        client: &dyn Client,
+        room: Room,
+        journal: &mut Journal,
+        on_progress: &mut dyn FnMut(Progress) -> bool,
+    ) -> Result<()> {
+        let mut papers = self.own_papers();
+        let next = |journal: &mut Journal| {
+            for (item, paper) in &mut papers {
+                if journal.lacks(item)
+                    && let Some(key) = self.settle(item, paper, journal)?
+                {
+                    return Ok(Some((item, key, item)));
+                }
+            }
+            Ok(None)
+        };
+        replies::run(self, next, client, room, journal, on_progress)
+    }
+
     fn write(&self, journal: &Journal, out: &mut dyn Write) -> Result<usize> {
         let mut bad_items = BadItems::default();
         let line = |(item, paper): (usize, &Paper)| {
             let result = journal.result(item)?.context("a document has no result")?;
-            let mut cells = vec![Cell::Text(paper.path.display().to_string().into())];
-            cells.extend(self.study.cells(result.as_deref().ok())?);
-            cells.push(match result {
-                Ok(_) => Cell::Empty,
-                Err(json) => {
-                    let cause = serde_json::from_str::<String>(&json)?.replace('\n', " ");
-                    bad_items.add(&cause);
-                    Cell::Text(cause.into())
-                }
-            });
+            let cells = self.cells(paper, Some(&result))?;
+            if let (Err(_), Some(Cell::Text(cause))) = (result, cells.last()) {
+                bad_items.add(cause);
+            }
             Ok(Line { cells, source: None })
         };
         self.writer.write(out, self.own_papers().map(line))
+    }
+}
+
+impl<S: Study> Tabular for Papers<S> {
+    fn writer(&self) -> &Writer {
+        &self.writer
+    }
+
+    fn first_answer(&self) -> usize {
+        1
+    }
+
+    fn rows_so_far<'a>(
+        &'a self,
+        journal: &'a Journal,
+    ) -> Box<dyn Iterator<Item = Result<review::Row<'a>>> + 'a> {
+        Box::new(self.own_papers().map(|(item, paper)| {
+            let result = journal.result(item)?;
+            Ok(review::Row::new(self.cells(paper, result.as_ref())?, result))
+        }))
     }
 }

@@ -65,6 +65,28 @@ struct Simulation<'a> {
     cost: &'a dyn Fn(&PassShape) -> PassCost,
 }
 
+/// What a forecast needs of an engine, which it may outlive.
+pub struct Planner {
+    pub memory: MemoryPlan,
+    pub settings: Settings,
+    /// Of drafts, only DSpark's are counted.
+    pub dspark_depth: usize,
+}
+
+impl Planner {
+    /// How a job would go, and how memory is divided at its fullest.
+    pub fn outlook(
+        &self,
+        items: &[Item],
+        cost: &dyn Fn(&PassShape) -> PassCost,
+    ) -> (Outlook, PlanSummary) {
+        let survivals = &DSPARK_SURVIVALS[..self.dspark_depth.min(DSPARK_SURVIVALS.len())];
+        let outlook = Outlook::new(&self.memory, self.settings, items, survivals, cost);
+        let summary = self.memory.summary(outlook.load);
+        (outlook, summary)
+    }
+}
+
 impl Outlook {
     /// `survivals` are the chances of a drafter's guesses, if there is one.
     pub fn new(

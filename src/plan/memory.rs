@@ -38,6 +38,7 @@ pub struct Machine {
     pub has_gpu: bool,
 }
 
+#[derive(Clone)]
 pub struct MemoryPlan {
     config: Config,
     widths: Widths,

@@ -9,10 +9,10 @@ use axum::response::Response;
 use sha2::{Digest, Sha256};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::{ApiError, Shared};
+use super::{ApiError, Shared, page};
 
-/// These paths hold nothing private, and a browser or a probe asks for them without a key.
-const OPEN_PATHS: [&str; 5] = ["/", "/page.js", "/page.css", "/health", "/v1/health"];
+/// A probe asks for these without a key, as a browser does for the page. They hold nothing private.
+const OPEN_PATHS: [&str; 2] = ["/health", "/v1/health"];
 
 pub struct Access {
     pub key: Option<String>,
@@ -113,7 +113,8 @@ pub async fn require_key(
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    if !OPEN_PATHS.contains(&request.uri().path()) {
+    let path = request.uri().path();
+    if !OPEN_PATHS.contains(&path) && !page::has_file(path) {
         server.access.check_key(request.headers())?;
     }
     Ok(next.run(request).await)

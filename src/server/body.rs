@@ -36,6 +36,10 @@ pub struct Body {
 }
 
 impl Body {
+    pub fn is_empty(&self) -> bool {
+        self.text.is_empty()
+    }
+
     /// The parsed value's memory stays reserved until the body is dropped.
     pub fn parse(&self) -> Result<Value, ApiError> {
         let refuse = |cause: &str| {

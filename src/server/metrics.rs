@@ -125,6 +125,8 @@ pub async fn status(State(server): Shared) -> Response {
         "model": server.model,
         "made_up": server.is_made_up,
         "demo": server.is_demo,
+        "keeps_on_disk": server.conversations.are_on_disk(),
+        "streams": server.machine.streams,
         "effort": server.intake.effort.name(),
         "generated_tokens": status.generated_tokens,
         "rows": status.totals.rows,

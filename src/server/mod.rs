@@ -2,14 +2,21 @@
 
 mod access;
 mod answer;
+mod background;
 mod batches;
 mod body;
+mod call;
 mod connections;
+mod conversations;
+mod download;
 mod error;
 mod event_log;
 mod exchange;
 mod in_flight;
+mod jobs;
+mod machine;
 mod metrics;
+mod page;
 mod responses;
 mod shelf;
 
@@ -31,15 +38,19 @@ use tower_http::set_header::SetResponseHeaderLayer;
 
 use crate::api::{Client, Intake, Kind};
 use crate::engine::Service;
+use crate::jobs::Forecaster;
 use crate::plan::picture_pace::PicturePace;
 pub use access::Access;
 pub use batches::Batches;
 pub use body::Bodies;
 use body::Body;
 use connections::{Connection, Connections};
+pub use conversations::Conversations;
 use error::ApiError;
 use in_flight::InFlight;
 pub use in_flight::RequestLimits as JobLimits;
+pub use jobs::Jobs;
+pub use machine::Machine;
 pub use responses::Responses;
 pub use shelf::Shelf;
 
@@ -57,6 +68,10 @@ pub struct Settings {
     pub limits: JobLimits,
     pub batches: Batches,
     pub responses: Responses,
+    pub conversations: Conversations,
+    pub jobs: Jobs,
+    pub machine: Machine,
+    pub forecaster: Forecaster,
     pub picture_pace: Option<PicturePace>,
 }
 
@@ -72,6 +87,10 @@ struct Server {
     in_flight: Arc<InFlight>,
     batches: Batches,
     responses: Responses,
+    conversations: Conversations,
+    jobs: Jobs,
+    machine: Machine,
+    forecaster: Forecaster,
     picture_pace: Option<PicturePace>,
     counters: metrics::Counters,
 }
@@ -87,35 +106,26 @@ pub fn serve(
     settings: Settings,
     ready: impl FnOnce(),
 ) -> Result<()> {
-    let Settings {
-        model,
-        is_made_up,
-        is_demo,
-        access,
-        bodies,
-        limits,
-        batches,
-        responses,
-        picture_pace,
-    } = settings;
     let service: Arc<Service> = service.into();
     let client: Arc<dyn Client> = service.clone();
-    let in_flight = Arc::new(InFlight::new(Arc::clone(&client), limits));
-    let counters = metrics::Counters::default();
     let server = Arc::new(Server {
-        model,
-        is_made_up,
-        is_demo,
+        model: settings.model,
+        is_made_up: settings.is_made_up,
+        is_demo: settings.is_demo,
         started: unix_time(),
-        access,
-        bodies,
+        access: settings.access,
+        bodies: settings.bodies,
         intake,
+        in_flight: Arc::new(InFlight::new(Arc::clone(&client), settings.limits)),
         client,
-        in_flight,
-        batches,
-        responses,
-        picture_pace,
-        counters,
+        batches: settings.batches,
+        responses: settings.responses,
+        conversations: settings.conversations,
+        jobs: settings.jobs,
+        machine: settings.machine,
+        forecaster: settings.forecaster,
+        picture_pace: settings.picture_pace,
+        counters: metrics::Counters::default(),
     });
     let outcome = run(listener, server, ready);
     service.stop();
@@ -123,10 +133,11 @@ pub fn serve(
 }
 
 fn run(listener: TcpListener, server: Arc<Server>, ready: impl FnOnce()) -> Result<()> {
-    let _batch_runner = batches::Runner::start(Arc::clone(&server))?;
+    let _threads =
+        [batches::start(&server)?, jobs::start(&server)?, conversations::start(&server)?];
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
-        .max_blocking_threads(4)
+        .max_blocking_threads(8)
         .enable_all()
         .build();
     let runtime = runtime.context("cannot start the server's threads; raise the process limit")?;
@@ -145,6 +156,7 @@ async fn listen(listener: TcpListener, server: Arc<Server>, ready: impl FnOnce()
     let serving =
         axum::serve(listener, routes).with_graceful_shutdown(async { drop(stopped.await) });
     let serving = tokio::spawn(serving.into_future());
+    tokio::spawn(machine::watch(Arc::clone(&server)));
     ready();
     let engine_dies = async {
         while server.client.is_alive() {
@@ -191,16 +203,22 @@ fn routes(server: Arc<Server>) -> Router {
         .merge(batches::routes())
         .route("/tokenize", post(tokenize))
         .route("/health", get(|| async { json_response(&json!({ "status": "ok" })) }));
-    let file =
-        |kind: &'static str, text: &'static str| get(move || async move { page_file(kind, text) });
+    // A browser must not keep users' texts in its cache.
+    let uncached = SetResponseHeaderLayer::overriding(
+        header::CACHE_CONTROL,
+        HeaderValue::from_static("no-store"),
+    );
+    let app = conversations::routes()
+        .merge(jobs::routes())
+        .route("/machine", get(machine::show))
+        .layer(uncached);
     Router::new()
         .nest("/v1", api.clone())
         .merge(api)
         .route("/metrics", get(metrics::prometheus))
         .route("/status", get(metrics::status))
-        .route("/", file("text/html; charset=utf-8", include_str!("page/index.html")))
-        .route("/page.js", file("text/javascript; charset=utf-8", include_str!("page/page.js")))
-        .route("/page.css", file("text/css; charset=utf-8", include_str!("page/page.css")))
+        .nest("/app", app)
+        .merge(page::routes())
         .fallback(|| async {
             ApiError::new(
                 StatusCode::NOT_FOUND,
@@ -244,12 +262,16 @@ impl Server {
         body: Body,
         work: impl FnOnce(&Self, Value) -> Result<T> + Send + 'static,
     ) -> Result<T, ApiError> {
+        self.in_background(move |server| Ok(work(server, body.parse()?)?)).await
+    }
+
+    async fn in_background<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
         let server = Arc::clone(self);
         let span = tracing::Span::current();
-        let done = tokio::task::spawn_blocking(move || {
-            let _entered = span.enter();
-            work(&server, body.parse()?).map_err(ApiError::invalid_request)
-        });
+        let done = tokio::task::spawn_blocking(move || span.in_scope(|| work(&server)));
         done.await.unwrap_or_else(|_| {
             Err(ApiError::failure("reading the request has failed. Please report it."))
         })
@@ -295,25 +317,15 @@ async fn count_tokens(
     Ok(json_response(&server.with_body(body, count).await?))
 }
 
-fn page_file(kind: &'static str, text: &'static str) -> Response {
-    // Even if markup did get into the page, it could run nothing and reach nowhere.
-    let policy = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'";
-    (
-        [
-            (header::CONTENT_TYPE, kind),
-            (header::CONTENT_SECURITY_POLICY, policy),
-            (header::CACHE_CONTROL, "no-cache"),
-        ],
-        text,
-    )
-        .into_response()
-}
-
 fn json_response(value: &impl Serialize) -> Response {
     let text = serde_json::to_string(value).expect("replies have only strings as keys");
     ([(header::CONTENT_TYPE, "application/json")], text).into_response()
 }
 
 fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+    unix_milliseconds() / 1000
+}
+
+fn unix_milliseconds() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
+use std::time::SystemTime;
 
 use crate::os::{create_private_dir, remove_abandoned_parts, sync_directory_of, write_atomically};
 
@@ -17,6 +18,7 @@ pub struct Shelf {
 struct Held {
     name: String,
     bytes: Vec<u8>,
+    changed: SystemTime,
 }
 
 /// A name may come from a URL.
@@ -32,8 +34,21 @@ impl Shelf {
         Self { directory, held: Mutex::default(), most_bytes }
     }
 
-    pub fn memory_bytes(&self) -> usize {
-        if self.directory.is_some() { 0 } else { self.most_bytes }
+    pub fn is_on_disk(&self) -> bool {
+        self.directory.is_some()
+    }
+
+    /// Each name with its time of change. Links are left out.
+    pub fn list(&self) -> Vec<(String, SystemTime)> {
+        let Some(directory) = &self.directory else {
+            return self.held().iter().map(|it| (it.name.clone(), it.changed)).collect();
+        };
+        let listed = |entry: fs::DirEntry| {
+            let name = entry.file_name().to_str()?.strip_suffix(".json")?.to_owned();
+            let file = entry.metadata().ok().filter(|file| file.is_file() && is_plain(&name))?;
+            Some((name, file.modified().ok()?))
+        };
+        fs::read_dir(directory).into_iter().flatten().flatten().filter_map(listed).collect()
     }
 
     fn held(&self) -> MutexGuard<'_, Vec<Held>> {
@@ -70,7 +85,7 @@ impl Shelf {
             return Err(ErrorKind::OutOfMemory.into());
         }
         held.retain(|it| it.name != name);
-        held.push(Held { name: name.into(), bytes: bytes.into() });
+        held.push(Held { name: name.into(), bytes: bytes.into(), changed: SystemTime::now() });
         Ok(())
     }
 

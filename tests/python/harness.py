@@ -34,9 +34,9 @@ def wait_until(condition, seconds=60):
 
 
 class Server:
-    def __init__(self, directory, *flags, model="--model-root=model", wrapper=(), env=None):
+    def __init__(self, directory, *flags, model="--model-root=model", wrapper=(), env=None, port=0):
         self.log_path = directory / f"log-{time.monotonic_ns()}"
-        command = [*wrapper, BINARY, "serve", *filter(None, [model]), "--port=0", *flags]
+        command = [*wrapper, BINARY, "serve", *filter(None, [model]), f"--port={port}", *flags]
         env = {"PATH": os.environ["PATH"], "MILLRACE_HOME": str(directory / "home"), **(env or {})}
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(command, cwd=directory, stderr=log, env=env)

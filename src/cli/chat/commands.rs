@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Chat;
-use super::transcript::LARGEST_BYTES;
+use crate::api::transcript::LARGEST_BYTES;
 use crate::cli::terminal::say;
 use crate::os::system::show_bytes;
 use crate::plan::picture_pace::describe;
@@ -15,7 +15,7 @@ const HELP: &str = "\
 /system [TEXT]   show or set the system prompt; `/system off` removes it
 /effort [LEVEL]  show or set the thinking: none, low, high or max
 /file PATH       add a picture or a text file to your next message
-/save PATH       write the conversation to a file
+/save PATH       write the conversation to a file, as Markdown if its name ends in .md
 /load PATH       go on from such a file
 /load [N]        list the earlier chats and go on from the latest, or from number N
 /retry           answer your last message again
@@ -91,6 +91,7 @@ impl Chat<'_> {
                 messages.truncate(usize::from(has_system));
                 self.attachments.clear();
                 self.source = None;
+                self.page_members.clear();
                 if let Some(archive) = &mut self.archive {
                     archive.begin_anew();
                 }

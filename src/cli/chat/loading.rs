@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use indicatif::HumanDuration;
 
 use super::{Chat, transcript};
+use crate::api::transcript::markdown;
 use crate::cli::terminal::say;
 use crate::text::Role;
 
@@ -14,14 +15,18 @@ const PREVIEW_CHARACTERS: usize = 60;
 
 impl Chat<'_> {
     pub(super) fn save(&mut self, path: &Path) -> Result<()> {
-        let saved = transcript::save(path, &self.conversation, self.source.as_ref())?;
-        self.source = Some(saved);
+        if transcript::is_markdown(path) {
+            return transcript::save(path, &markdown(&self.conversation), None).map(drop);
+        }
+        let text = transcript::render(&self.conversation, &self.page_members);
+        self.source = Some(transcript::save(path, &text, self.source.as_ref())?);
         Ok(())
     }
 
     pub(super) fn load(&mut self, path: &Path) -> Result<String> {
         let effort = self.conversation.effort;
-        self.conversation = transcript::load(path, &self.flags.text, &self.codec, effort)?;
+        (self.conversation, self.page_members) =
+            transcript::load(path, &self.flags.text, &self.codec, effort)?;
         self.source = transcript::Version::read(path);
         if let Some(archive) = &mut self.archive {
             archive.begin_anew();
@@ -68,7 +73,7 @@ impl Chat<'_> {
 
     fn preview(&self, path: &Path) -> String {
         let effort = self.conversation.effort;
-        let Ok(kept) = transcript::load(path, &self.flags.text, &self.codec, effort) else {
+        let Ok((kept, _)) = transcript::load(path, &self.flags.text, &self.codec, effort) else {
             return format!("unreadable: {}", path.display());
         };
         let question = kept.messages.iter().find(|message| message.role == Role::User);

@@ -69,6 +69,7 @@ struct Chat<'a> {
     listed: Vec<PathBuf>,
     /// The file that this conversation was last loaded from or saved to.
     source: Option<transcript::Version>,
+    page_members: transcript::PageMembers,
 }
 
 /// Where the line history and the conversations are kept.
@@ -100,6 +101,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
         archive: private.clone().map(Archive::new),
         listed: Vec::new(),
         source: None,
+        page_members: transcript::PageMembers::new(),
     };
     if let Some(path) = &flags.load {
         chat.load(path)?;
@@ -279,7 +281,7 @@ impl Chat<'_> {
 
     fn keep(&mut self) {
         if let Some(archive) = &mut self.archive {
-            archive.keep(&transcript::render(&self.conversation));
+            archive.keep(&transcript::render(&self.conversation, &self.page_members));
         }
     }
 }

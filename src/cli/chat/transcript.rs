@@ -1,20 +1,20 @@
-//! A conversation in a file: the fields of an OpenAI request, with a version and the model's own ids.
+//! The files of `/save` and `/load`.
 
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use crate::api::openai;
+use crate::api::transcript::{self, LARGEST_BYTES, VERSION, VERSION_KEY};
 use crate::cli::text_flags::TextFlags;
 use crate::os::{checksum, keep_aside, write_checked};
-use crate::text::{Codec, Conversation, Effort, Message, Role, Turn};
+use crate::text::{Codec, Conversation, Effort};
 
-const VERSION_KEY: &str = "millrace_chat";
-const VERSION: u64 = 1;
-pub const LARGEST_BYTES: u64 = 400_000_000;
+/// What the server's page keeps with a conversation. A chat only hands it on.
+pub type PageMembers = Map<String, Value>;
+const PAGE_KEYS: [&str; 3] = ["title", "sampling", "other_messages"];
 
 /// A file as this chat last read or wrote it.
 #[derive(Clone, PartialEq)]
@@ -39,16 +39,21 @@ impl Version {
     }
 }
 
-/// A saved conversation at `path` is kept under another name, unless it is `source`, from which this
+pub fn is_markdown(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("md"))
+}
+
+/// Markdown or a saved conversation at `path` is kept under another name, unless it is `source`, from which this
 /// one has grown.
-pub fn save(path: &Path, conversation: &Conversation, source: Option<&Version>) -> Result<Version> {
+pub fn save(path: &Path, text: &str, source: Option<&Version>) -> Result<Version> {
     let read = || TextFlags { encoding: None }.read_json_up_to(path, LARGEST_BYTES);
     ensure!(
-        !path.exists() || read().is_ok_and(|old| old.get(VERSION_KEY).is_some()),
+        !path.exists()
+            || is_markdown(path)
+            || read().is_ok_and(|old| old.get(VERSION_KEY).is_some()),
         "{} exists, and is not a saved conversation.\nChoose another name.",
         path.display()
     );
-    let text = render(conversation);
     let write = || -> io::Result<Version> {
         let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let make_way = |_: &Path| match Version::read(&target) {
@@ -65,27 +70,25 @@ pub fn save(path: &Path, conversation: &Conversation, source: Option<&Version>) 
     })
 }
 
-pub fn render(conversation: &Conversation) -> String {
-    let message = |message: &Message| {
-        let mut json = openai::message_json(message);
-        if let Role::Assistant(Turn { own_ids: Some((thinking, ids)), .. }) = &message.role {
-            json["generated"] = json!({ "thinking": thinking, "ids": ids });
-        }
-        json.to_string()
-    };
-    // A message to a line, which keeps the ids out of a reader's way.
-    format!(
-        "{{\"{VERSION_KEY}\": {VERSION}, \"reasoning_effort\": \"{}\", \"messages\": [\n{}\n]}}\n",
-        conversation.effort.name(),
-        Vec::from_iter(conversation.messages.iter().map(message)).join(",\n")
-    )
+pub fn render(conversation: &Conversation, members: &PageMembers) -> String {
+    let messages = Vec::from_iter(conversation.messages.iter().map(transcript::message_json));
+    transcript::render(conversation.effort, members, &messages)
 }
 
-/// Also takes a request's body or a bare list of messages. Ids that do not say what their message
-/// says are left out, so an edit of the text counts.
-pub fn load(path: &Path, text: &TextFlags, codec: &Codec, effort: Effort) -> Result<Conversation> {
+/// Also takes a request's body or a bare list of messages.
+pub fn load(
+    path: &Path,
+    text: &TextFlags,
+    codec: &Codec,
+    effort: Effort,
+) -> Result<(Conversation, PageMembers)> {
+    ensure!(
+        !is_markdown(path),
+        "{} is Markdown, which is only for reading.\nChoose a file that /save wrote as JSON.",
+        path.display()
+    );
     let body = text.read_json_up_to(path, LARGEST_BYTES)?;
-    let body = if body.is_array() { json!({ "messages": body }) } else { body };
+    let mut body = if body.is_array() { json!({ "messages": body }) } else { body };
     ensure!(
         body[VERSION_KEY].as_u64().is_none_or(|version| version <= VERSION),
         "{} is from a later millrace.\nUpgrade to read it.",
@@ -96,22 +99,9 @@ pub fn load(path: &Path, text: &TextFlags, codec: &Codec, effort: Effort) -> Res
         "{} has no `messages`.\nChoose a file that /save wrote.",
         path.display()
     );
-    let read = openai::conversation(&body, effort).with_context(|| path.display().to_string())?;
-    let mut messages = read.messages;
-    for (message, stored) in
-        messages.iter_mut().zip(body["messages"].as_array().into_iter().flatten())
-    {
-        let ids = &stored["generated"]["ids"];
-        let thinking = stored["generated"]["thinking"] == true;
-        let text = message.text();
-        let has_only_text = message.content.iter().all(|part| part.text().is_some());
-        if let (Role::Assistant(turn), Ok(ids)) =
-            (&mut message.role, serde_json::from_value::<Vec<u32>>(Value::clone(ids)))
-        {
-            let own = codec.own_turn(&ids, thinking, &turn.reasoning, &text);
-            turn.own_ids =
-                own.filter(|_| turn.calls.is_empty() && has_only_text).map(|ids| (thinking, ids));
-        }
-    }
-    Ok(Conversation { messages, effort: read.effort, ..Conversation::default() })
+    let conversation =
+        transcript::read(&body, codec, effort).with_context(|| path.display().to_string())?;
+    let members =
+        PAGE_KEYS.into_iter().filter_map(|key| Some((key.into(), body.get_mut(key)?.take())));
+    Ok((conversation, members.collect()))
 }

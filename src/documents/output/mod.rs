@@ -9,6 +9,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::table::extension;
@@ -19,7 +20,8 @@ const OTHER_FORMATS: [&str; 19] = [
     "xml", "parquet", "sqlite", "zip", "gz", "png", "jpg",
 ];
 
-#[derive(Clone, Debug, PartialEq)]
+/// The page's jobs store it, so its variants keep their names.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Cell<'a> {
     Empty,
     Text(Cow<'a, str>),
@@ -39,7 +41,7 @@ pub enum Cell<'a> {
 
 impl Cell<'_> {
     /// As text that is no JSON.
-    fn spelled(&self) -> Cow<'_, str> {
+    pub fn spelled(&self) -> Cow<'_, str> {
         match self {
             Self::Empty | Self::Review(false) => "".into(),
             Self::Review(true) => "yes".into(),

@@ -39,11 +39,15 @@ impl Shape {
             let name = plain(name);
             cells.iter().any(|cell| cell.len() <= LONGEST_NAME_BYTES && plain(cell) == name)
         };
+        // A column's number says nothing of the header, and a row may well hold it.
+        let is_number =
+            |name: &String| name.parse().is_ok_and(|number: usize| number <= cells.len());
+        let mut names = names.iter().filter(|name| !is_number(name)).peekable();
         Self {
             line: record.line,
             last_line: record.last_line,
             width: record.width(),
-            has_names: !names.is_empty() && names.iter().all(has),
+            has_names: names.peek().is_some() && names.all(has),
             is_spaced: cells[1..].iter().any(|cell| cell.starts_with(' ')),
             checksum: cells
                 .iter()

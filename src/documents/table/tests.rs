@@ -273,3 +273,9 @@ fn cells_come_back_as_typed_and_none_runs() {
         "{\"n\": 1.50,\"label\":\"=a\",\"p\":0.500000}\n{\"label\":\"=a\",\"p\":0.500000}\n"
     );
 }
+
+#[test]
+fn a_row_that_holds_a_columns_number_is_not_taken_for_the_header() {
+    let table = "id,memo\n1,taxi\n2,lunch\n3,rent\n";
+    assert_eq!(texts("a.csv", table, &["2"]), ["taxi", "lunch", "rent"]);
+}

@@ -33,6 +33,9 @@ pub const SAVE_AS_KNOWN: &str = "Save it as PDF, .docx, .xlsx or plain text.";
 pub struct Options {
     pub sheet: Option<String>,
     pub pages_as_pictures: bool,
+    /// Whether only the names of the sheets are wanted. It is absent from a job's terms.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lists_sheets: bool,
 }
 
 /// What the unpacked lines are.
@@ -40,6 +43,8 @@ pub struct Options {
 pub enum Content {
     Sheet(Sheet),
     Pieces,
+    /// There are no lines.
+    SheetNames(Vec<String>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -117,7 +122,7 @@ fn unpack(mut file: File, options: &Options, out: &mut Output) -> Result<Content
     out.allowance.add_for_bytes(bytes);
     let mut start = Vec::new();
     (&mut file).take(START_BYTES).read_to_end(&mut start).map_err(damaged)?;
-    let workbook = match Kind::of(&start) {
+    let mut workbook = match Kind::of(&start) {
         Kind::Pdf => {
             file.read_to_end(&mut start).map_err(damaged)?;
             return pdf::read(start, options.pages_as_pictures, out).map(|()| Content::Pieces);
@@ -137,5 +142,10 @@ fn unpack(mut file: File, options: &Options, out: &mut Output) -> Result<Content
             Workbook::open(format, &file)?
         }
     };
+    if options.lists_sheets {
+        return Ok(Content::SheetNames(
+            workbook.with_data()?.into_iter().map(|sheet| sheet.name).collect(),
+        ));
+    }
     workbook.read(options.sheet.as_deref(), out).map(Content::Sheet)
 }

@@ -110,26 +110,19 @@ impl<'a> Workbook<'a> {
         Ok(())
     }
 
-    /// The sheet of that name, or else the only visible one that holds data.
-    fn choose(&mut self, wanted: Option<&str>) -> Result<String> {
-        let mut sheets = self.0.sheets_metadata().to_vec();
-        sheets.retain(|sheet| sheet.typ == SheetType::WorkSheet);
-        let listed = |sheets: &[calamine::Sheet]| {
-            let names = sheets
-                .iter()
-                .take(MOST_LISTED_SHEETS)
-                .map(|sheet| format!("\"{:.60}\"", sheet.name));
-            Vec::from_iter(names).join(", ")
-        };
-        if let Some(wanted) = wanted {
-            let plain = |name: &str| name.trim().to_lowercase();
-            let found = sheets.iter().find(|sheet| plain(&sheet.name) == plain(wanted));
-            let absent =
-                || anyhow!("has no sheet \"{wanted}\".\nGive --sheet one of: {}.", listed(&sheets));
-            return found.map(|sheet| sheet.name.clone()).ok_or_else(absent);
-        }
+    fn sheets(&self) -> Vec<calamine::Sheet> {
+        self.0
+            .sheets_metadata()
+            .iter()
+            .filter(|sheet| sheet.typ == SheetType::WorkSheet)
+            .cloned()
+            .collect()
+    }
+
+    /// Hidden sheets count only if no visible one holds data.
+    pub fn with_data(&mut self) -> Result<Vec<calamine::Sheet>> {
         let mut with_data = Vec::new();
-        for sheet in sheets {
+        for sheet in self.sheets() {
             self.visit(&sheet.name, |_| {
                 with_data.push(sheet.clone());
                 Ok(ControlFlow::Break(()))
@@ -139,6 +132,27 @@ impl<'a> Workbook<'a> {
         if with_data.iter().any(is_visible) {
             with_data.retain(is_visible);
         }
+        Ok(with_data)
+    }
+
+    /// The sheet of that name, or else the only visible one that holds data.
+    fn choose(&mut self, wanted: Option<&str>) -> Result<String> {
+        let listed = |sheets: &[calamine::Sheet]| {
+            let names = sheets
+                .iter()
+                .take(MOST_LISTED_SHEETS)
+                .map(|sheet| format!("\"{:.60}\"", sheet.name));
+            Vec::from_iter(names).join(", ")
+        };
+        if let Some(wanted) = wanted {
+            let sheets = self.sheets();
+            let plain = |name: &str| name.trim().to_lowercase();
+            let found = sheets.iter().find(|sheet| plain(&sheet.name) == plain(wanted));
+            let absent =
+                || anyhow!("has no sheet \"{wanted}\".\nGive --sheet one of: {}.", listed(&sheets));
+            return found.map(|sheet| sheet.name.clone()).ok_or_else(absent);
+        }
+        let with_data = self.with_data()?;
         match &with_data[..] {
             [] => bail!("is empty.\nCheck that it is the right file."),
             [only] => Ok(only.name.clone()),

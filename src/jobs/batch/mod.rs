@@ -11,9 +11,10 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::{
-    BadItems, Basis, Cache, Extent, Input, Job, Journal, Keys, Room, Shard, USUAL_REPLY, Workload,
+    BadItems, Basis, Cache, Extent, Input, Job, Journal, Keys, Progress, Room, Shard, USUAL_REPLY,
+    Workload,
 };
-use crate::api::{Intake, Kind};
+use crate::api::{Client, Intake, Kind};
 use crate::documents::input::Line;
 use line::{Envelope, Request};
 
@@ -173,6 +174,16 @@ impl Job for Batch<'_> {
         }
         work.failed = bad_lines.count;
         Ok(work)
+    }
+
+    fn run(
+        &self,
+        client: &dyn Client,
+        room: Room,
+        journal: &mut Journal,
+        on_progress: &mut dyn FnMut(Progress) -> bool,
+    ) -> Result<()> {
+        self.work(client, room, journal, on_progress)
     }
 
     fn write(&self, journal: &Journal, out: &mut dyn Write) -> Result<usize> {

@@ -43,8 +43,7 @@ impl Asker for Batch<'_> {
 }
 
 impl Batch<'_> {
-    /// Until the journal is complete or `on_progress` returns false.
-    pub fn run(
+    pub(super) fn work(
         &self,
         client: &dyn Client,
         room: Room,

@@ -12,8 +12,12 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::{BadItems, Basis, Cache, Extent, Input, Job, Journal, Keys, Room, Shard, Workload};
-use crate::documents::output::Writer;
+use super::{
+    BadItems, Basis, Cache, Extent, Input, Job, Journal, Keys, Progress, Room, Shard, Tabular,
+    Workload, review,
+};
+use crate::api::Client;
+use crate::documents::output::{Line, Writer};
 use crate::documents::table::{HeaderChoice, Row, Selection, Table};
 use crate::plan::forecast::Item;
 use crate::text::Codec;
@@ -86,6 +90,12 @@ impl<'a> Classify<'a> {
     /// What the model is shown of a row, or why it cannot be read. A row with no text gets no label.
     fn text(&self, row: Row) -> Result<String, String> {
         row.cells.map(|cells| self.table.text(&cells))
+    }
+
+    /// `result` is `None` for a row that has failed, or is not done.
+    fn line(&self, row: Row, result: Option<&str>) -> Result<Line<'_>> {
+        let shares: Vec<f32> = result.map_or(Ok(Vec::new()), serde_json::from_str)?;
+        Ok(self.table.line(row, self.verdicts.cells(&shares)))
     }
 
     /// Records the row's result if it needs no computing. Otherwise returns its text.
@@ -167,6 +177,16 @@ impl Job for Classify<'_> {
         Ok(work)
     }
 
+    fn run(
+        &self,
+        client: &dyn Client,
+        room: Room,
+        journal: &mut Journal,
+        on_progress: &mut dyn FnMut(Progress) -> bool,
+    ) -> Result<()> {
+        self.work(client, room, journal, on_progress)
+    }
+
     fn write(&self, journal: &Journal, out: &mut dyn Write) -> Result<usize> {
         let mut bad_lines = BadItems::default();
         let mut empty = 0;
@@ -177,14 +197,33 @@ impl Job for Classify<'_> {
                 bad_lines.add_line(row.line, &serde_json::from_str::<String>(cause)?);
             }
             empty += usize::from(result.as_deref() == Ok("[]"));
-            let shares: Vec<f32> =
-                result.map_or(Ok(Vec::new()), |json| serde_json::from_str(&json))?;
-            Ok(self.table.line(row, self.verdicts.cells(&shares)))
+            self.line(row, result.as_deref().ok())
         };
         let header_bytes = self.writer.write(out, self.rows().map(line))?;
         if empty > 0 {
             tracing::warn!("rows with no text, and so no label: {empty}");
         }
         self.table.input.check_unchanged().map(|()| header_bytes)
+    }
+}
+
+impl Tabular for Classify<'_> {
+    fn writer(&self) -> &Writer {
+        &self.writer
+    }
+
+    fn first_answer(&self) -> usize {
+        self.table.columns.len()
+    }
+
+    fn rows_so_far<'a>(
+        &'a self,
+        journal: &'a Journal,
+    ) -> Box<dyn Iterator<Item = Result<review::Row<'a>>> + 'a> {
+        Box::new(self.rows().map(|(item, row)| {
+            let result = journal.result(item)?;
+            let line = self.line(row?, result.as_ref().and_then(|it| it.as_deref().ok()))?;
+            Ok(review::Row::new(line.cells, result))
+        }))
     }
 }

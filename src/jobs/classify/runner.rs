@@ -49,8 +49,7 @@ struct Open {
 }
 
 impl Classify<'_> {
-    /// Until the journal is complete or `on_progress` returns false.
-    pub fn run(
+    pub(super) fn work(
         &self,
         client: &dyn Client,
         room: Room,

@@ -1,25 +1,24 @@
 //! Files in and out, a piece at a time.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::Write;
 
-use axum::body::Body;
 use axum::extract::multipart::MultipartRejection;
 use axum::extract::{Multipart, Path, State};
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::http::StatusCode;
+use axum::response::Response;
 use serde_json::json;
 use tokio::task::block_in_place;
 
 use super::records::FileRecord;
 use super::store::fresh_id;
 use crate::os::{new_part, remove_abandoned_parts, sync_file};
+use crate::server::download::download;
 use crate::server::{ApiError, Shared, json_response};
 use crate::text::invalid;
 
 /// OpenAI's limit on an upload.
 pub const LARGEST_BYTES: usize = 200 << 20;
-const PIECE_BYTES: u64 = 1 << 20;
 
 pub async fn upload(
     State(server): Shared,
@@ -69,20 +68,8 @@ pub async fn upload(
 }
 
 pub async fn content(State(server): Shared, Path(id): Path<String>) -> Result<Response, ApiError> {
-    let bytes = server.batches.find::<FileRecord>(&id)?.bytes.to_string();
-    let file = File::open(server.batches.store.path(&id, "content"))
-        .map_err(|error| ApiError::failure(format!("the file cannot be read: {error}.")))?;
-    let pieces = std::iter::from_fn(move || {
-        let mut piece = Vec::new();
-        let read: io::Result<usize> =
-            block_in_place(|| (&file).take(PIECE_BYTES).read_to_end(&mut piece));
-        read.map(|count| (count > 0).then_some(piece)).transpose()
-    });
-    let headers = [
-        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
-        (header::CONTENT_LENGTH, bytes),
-    ];
-    Ok((headers, Body::from_stream(futures_util::stream::iter(pieces))).into_response())
+    server.batches.find::<FileRecord>(&id)?;
+    download(File::open(server.batches.store.path(&id, "content")))
 }
 
 pub async fn delete(State(server): Shared, Path(id): Path<String>) -> Result<Response, ApiError> {

@@ -22,7 +22,7 @@ use super::{ApiError, Server, Shared, json_response, unix_time};
 use crate::api::openai::NewBatch;
 use crate::jobs::Basis;
 use records::{BatchRecord, FileRecord, Record, Transition};
-pub use runner::Runner;
+pub(super) use runner::start;
 use store::{Store, fresh_id};
 
 pub struct Batches {

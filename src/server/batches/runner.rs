@@ -4,11 +4,11 @@ use std::fs;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::Ordering;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 
 use super::records::{
     BatchRecord, Counts, Defaults, Errors, FileRecord, Record, Results, Status, Transition,
@@ -19,6 +19,7 @@ use crate::jobs::batch::Batch;
 use crate::jobs::{Input, Job, Journal, Progress, Room, Shard};
 use crate::os::{Awake, write_atomically};
 use crate::server::Server;
+use crate::server::background::{Background, Stopping};
 use crate::text::Effort;
 
 const POLL: Duration = Duration::from_millis(100);
@@ -26,34 +27,15 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 /// A batch that a fault has stopped keeps its work, and is tried again after this time.
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 
-/// Dropping the runner stops the running batch, which the next server resumes.
-pub struct Runner {
-    stops: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Runner {
-    pub(in crate::server) fn start(server: Arc<Server>) -> Result<Self> {
-        let stops = Arc::new(AtomicBool::new(false));
-        let worker = Worker { server, stops: Arc::clone(&stops) };
-        let thread = thread::Builder::new().name("batches".into()).spawn(move || worker.run());
-        let thread = thread.context("cannot start a thread; raise the process limit")?;
-        Ok(Self { stops, thread: Some(thread) })
-    }
-}
-
-impl Drop for Runner {
-    fn drop(&mut self) {
-        self.stops.store(true, Ordering::Relaxed);
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
-    }
+/// When the server stops, so does the running batch, which the next server resumes.
+pub fn start(server: &Arc<Server>) -> Result<Background> {
+    let server = Arc::clone(server);
+    Background::start("batches", move |stopping| Worker { server, stopping }.run())
 }
 
 struct Worker {
     server: Arc<Server>,
-    stops: Arc<AtomicBool>,
+    stopping: Stopping,
 }
 
 /// A batch's results go in two files.
@@ -83,7 +65,7 @@ fn open_journal(path: &Path, batch: &Batch, is_cancelled: bool) -> Result<Journa
 
 impl Worker {
     fn is_stopping(&self) -> bool {
-        self.stops.load(Ordering::Relaxed)
+        self.stopping.is_asked()
     }
 
     fn store(&self) -> &Store {
