@@ -213,6 +213,19 @@ def turn(
         print("|", " | ".join([name, *line, str(opening), f"{share} %"]), "|", flush=True)
 
 
+def count(scene: Scene, name: str) -> int:
+    return int(json.load(post(scene.port, "/status", None))[name])
+
+
+def time_first_token(scene: Scene) -> None:
+    while not scene.openings:
+        time.sleep(0.1)
+    asked = time.monotonic()
+    while not count(scene, "generated_tokens"):
+        time.sleep(0.5)
+    print(f"The first token came after {time.monotonic() - asked:.0f} s.", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("agent", choices=["codex", "claude", "opencode"])
@@ -231,11 +244,12 @@ def main() -> None:
         make_model(options, scene.directory)
         url = start_relay(scene)
         with serving(options, scene):
+            if options.slow:
+                threading.Thread(target=time_first_token, args=[scene], daemon=True).start()
             turn(options, scene, url, "first turn")
             if options.slow:
-                rows = json.load(post(scene.port, "/status", None))["rows"]
                 print(
-                    f"{rows} rows were computed. The prompt and all tokens but the last need one."
+                    f"{count(scene, 'rows')} rows ran. Each token but the reply's last needs one."
                 )
                 return
             turn(options, scene, url, "resumed turn")

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::judgement::{Judgement, judge};
 use super::measure::{Speeds, exact_rate, speeds};
 use crate::checkpoint::{Config, Pieces, tensors};
 use crate::compute::Processor;
@@ -19,6 +20,9 @@ const CARD_EFFICIENCY: f64 = 0.5;
 /// products. A portable GPU leaves them to the CPU.
 const BETWEEN_PRODUCTS: f64 = 0.2;
 
+/// The same on a card, as a share of all its products. It is fitted to wide passes of `full` on an H200.
+const CARD_BETWEEN_PRODUCTS: f64 = 0.55;
+
 /// Measuring the machine takes a second and 240 MB, which a smaller model is better without.
 pub fn is_worth_modelling(config: &Config) -> bool {
     config.expert_count() * Pieces::new(config).expert_bytes() >= 4 << 30
@@ -32,8 +36,7 @@ pub fn picture_pace(planned: &Planned) -> Option<PicturePace> {
         let (memory, widest) = planned.widest_pass();
         let narrower = (0..).map(|power| 1 << power).take_while(|&rows| rows < widest);
         for rows in narrower.chain([widest]) {
-            let shape = PassShape { memory: &memory, texts: 1, rows, spilled_bytes: 0 };
-            pace.passes.push((rows, rig.pass(&shape).seconds));
+            pace.passes.push((rows, rig.pass(&PassShape::one_text(&memory, rows)).seconds));
         }
     }
     Some(pace)
@@ -74,6 +77,8 @@ pub struct Forecast {
     /// After a prompt of [`PROMPT_TOKENS`], with the model loaded and the cache cold.
     pub first_token_s: f64,
     pub streamed_bytes: usize,
+    /// Absent for a model so small that no purchase matters.
+    pub judgement: Option<Judgement>,
 }
 
 impl Forecast {
@@ -87,18 +92,20 @@ impl Forecast {
     ) -> Result<Self> {
         let (plan, processor) = options.forecast(config, drives)?;
         let rig = Rig::new(config, &processor, own_rate, combined_rate)?;
-        let shape = |rows| PassShape { memory: &plan, texts: 1, rows, spilled_bytes: 0 };
+        let shape = |rows| PassShape::one_text(&plan, rows);
         Ok(Self {
             tokens_per_second: 1.0 / rig.pass(&shape(1)).seconds,
             first_token_s: rig.pass_with_hits(&shape(PROMPT_TOKENS), 0.0).seconds,
             streamed_bytes: plan.streamed_bytes,
+            judgement: is_worth_modelling(config).then(|| judge(&rig, &plan)),
         })
     }
 }
 
 /// A model on a machine.
+#[derive(Clone)]
 pub struct Rig {
-    config: Config,
+    pub(super) config: Config,
     speeds: Speeds,
     row_seconds: f64,
     /// In bytes a second: the model's own drive, and all together.
@@ -128,14 +135,22 @@ impl Rig {
         own_rate: f64,
         combined_rate: f64,
     ) -> Result<Self> {
-        let speeds = speeds(processor)?;
-        Ok(Self {
+        Ok(Self::with_speeds(config, speeds(processor)?, own_rate, combined_rate))
+    }
+
+    pub(super) fn with_speeds(
+        config: &Config,
+        speeds: Speeds,
+        own_rate: f64,
+        combined_rate: f64,
+    ) -> Self {
+        Self {
             config: config.clone(),
             row_seconds: row_seconds(config, &speeds),
             speeds,
             own_rate,
             combined_rate,
-        })
+        }
     }
 
     /// The bytes of the experts that a pass chooses. Neighbouring rows choose alike, and so count as fewer.
@@ -197,9 +212,10 @@ fn row_seconds(config: &Config, speeds: &Speeds) -> f64 {
         * config.moe_intermediate_size;
     let left_to_cpu =
         speeds.unaided_multiply_adds_per_second.map_or(0.0, |rate| BETWEEN_PRODUCTS * trunk / rate);
-    trunk / speeds.multiply_adds_per_second
-        + routed as f64 / speeds.expert_multiply_adds_per_second
-        + left_to_cpu
+    let products = trunk / speeds.multiply_adds_per_second
+        + routed as f64 / speeds.expert_multiply_adds_per_second;
+    let on_card = if speeds.card.is_some() { CARD_BETWEEN_PRODUCTS * products } else { 0.0 };
+    products + on_card + left_to_cpu
 }
 
 #[cfg(test)]
@@ -210,15 +226,7 @@ mod tests {
     #[test]
     fn the_forks_rig_is_bound_at_2_2_tokens_a_second_and_a_streamed_trunk_by_its_drive() {
         let rate = |cache_slots, streamed_bytes| {
-            let plan = PlanSummary {
-                cache_slots,
-                streamed_bytes,
-                limit_bytes: 0,
-                trunk_bytes: 0,
-                cache_bytes: 0,
-                context: 0,
-                card: None,
-            };
+            let plan = PlanSummary { cache_slots, streamed_bytes, ..PlanSummary::default() };
             (10.0 / reading_seconds(&release_config(), &plan, 13.6e9, 33.5e9)).round() / 10.0
         };
         assert_eq!([rate(2852, 0), rate(0, 0), rate(0, 45_000_000_000)], [2.2, 1.3, 0.3]);

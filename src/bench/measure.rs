@@ -21,6 +21,7 @@ const EXPERT_BYTES_A_WEIGHT: f64 = 0.5 + 1.0 / BLOCK as f64;
 /// Assumed: the share of the trunk's rate at which a card runs experts.
 const CARD_EXPERT_EFFICIENCY: f64 = 0.6;
 
+#[derive(Clone)]
 pub struct Speeds {
     /// The rate at which the CPU gets through weights in a decode step.
     pub bytes_per_second: f64,

@@ -2,4 +2,5 @@
 
 pub mod campaign;
 pub mod forecast;
+mod judgement;
 mod measure;

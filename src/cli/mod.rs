@@ -23,6 +23,7 @@ mod read;
 mod reply_flags;
 mod report;
 mod run;
+mod samples;
 mod serve;
 mod setup;
 mod setup_adopt;
@@ -35,6 +36,7 @@ mod synth;
 mod table_flags;
 mod terminal;
 mod text_flags;
+mod usage;
 mod values;
 
 use std::process::ExitCode;
@@ -45,8 +47,6 @@ use crate::documents::unpack;
 use crate::os::{survive_file_size_limit, system};
 
 /// Runs the whole Kimi K3 on one machine: the trunk stays in memory, and experts stream from SSDs.
-///
-/// With no command, `run` is meant. Try `millrace chat --demo`.
 #[derive(Parser)]
 #[command(
     name = "millrace",
@@ -75,7 +75,7 @@ enum Command {
     },
     /// Talk to the model
     Chat(chat::Flags),
-    /// Serve OpenAI's API, and a page to chat on
+    /// Serve a page for chats and jobs, and OpenAI's and Anthropic's APIs
     Serve(serve::Flags),
     /// List the running servers, and what they are working on
     Status(status::Flags),
@@ -87,6 +87,8 @@ enum Command {
     Extract(extract::Flags),
     /// Print what the model would be shown of some documents, and their tokens
     Read(read::Flags),
+    /// Write some made-up papers, on which to try the jobs
+    Samples(samples::Flags),
     /// List or erase the saved states, which hold your text
     States(states::Flags),
     /// Copy experts to further drives, so that all of them read together
@@ -121,9 +123,12 @@ pub fn main() -> ExitCode {
     })
 }
 
+fn command() -> clap::Command {
+    usage::with_short_help(Cli::command())
+}
+
 fn execute() -> anyhow::Result<ExitCode> {
-    let matches = Cli::command()
-        .try_get_matches()
+    let matches = usage::parse(&command(), &Vec::from_iter(std::env::args_os()))
         .map_err(|error| deltafin::explain(&error).unwrap_or_else(|| error.exit()))?;
     let cli = Cli::from_arg_matches(&matches)?;
     deltafin::note_variables();
@@ -144,6 +149,7 @@ fn execute() -> anyhow::Result<ExitCode> {
         Command::Classify(flags) => classify::run(&flags),
         Command::Extract(flags) => extract::run(&flags),
         Command::Read(flags) => read::run(&flags),
+        Command::Samples(flags) => samples::run(&flags),
         Command::Unpack { options } => unpack::answer_parent(&options),
         Command::States(flags) => states::run(&flags),
         Command::Place(flags) => place::run(&flags),
@@ -154,7 +160,7 @@ fn execute() -> anyhow::Result<ExitCode> {
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "millrace", &mut script);
+            clap_complete::generate(shell, &mut command(), "millrace", &mut script);
             terminal::show(String::from_utf8_lossy(&script).trim_end());
             Ok(ExitCode::SUCCESS)
         }

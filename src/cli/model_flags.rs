@@ -85,11 +85,11 @@ impl LocationFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelFlags {
-    #[command(flatten)]
-    location: LocationFlags,
-    /// Use the tiny built-in model instead, which is not K3
+    /// Use the tiny built-in model, which is not K3
     #[arg(long, conflicts_with_all = ["model_root", "drives"])]
     pub demo: bool,
+    #[command(flatten)]
+    location: LocationFlags,
     /// The precision of the trunk; for text, the only setting that changes a result
     #[arg(long, env = "K3_SPINE", default_value = "int8")]
     pub spine: Precision,
@@ -364,7 +364,7 @@ fn announce(planned: &Planned) {
     }
 }
 
-fn write_demo() -> Result<TempDir> {
+pub fn write_demo() -> Result<TempDir> {
     let unpacked = TempDir::with_prefix("millrace-demo-")
         .and_then(|directory| demo::unpack(directory.path()).map(|()| directory));
     unpacked.context("cannot unpack the demo; set TMPDIR to a writable directory with room")

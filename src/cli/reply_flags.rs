@@ -1,11 +1,13 @@
 //! The flags that shape a reply, for `run` and `chat`.
 
-use anyhow::Result;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, bail};
 
 use crate::engine::{Generation, Mode, Sampling, fresh_seed};
 use crate::text::{Codec, Conversation, Effort};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Reply")]
 pub struct ReplyFlags {
     /// The most tokens to generate [default: until a stop token; 1024 with --demo]
@@ -52,6 +54,19 @@ pub struct ReplyFlags {
     stop: Vec<String>,
 }
 
+/// The flags that a chat can change as it goes.
+pub const SETTINGS: [&str; 9] = [
+    "temperature",
+    "top-p",
+    "top-k",
+    "min-p",
+    "seed",
+    "max-new",
+    "presence-penalty",
+    "frequency-penalty",
+    "repetition-penalty",
+];
+
 /// So small a model may lose its way, and never reach a stop token.
 const DEMO_MAX_NEW: usize = 1024;
 
@@ -75,6 +90,49 @@ pub fn usual_effort() -> Result<Effort> {
 impl ReplyFlags {
     pub fn effort(&self) -> Result<Effort> {
         self.reasoning_effort.map_or_else(usual_effort, Ok)
+    }
+
+    /// `off` takes a seed or a limit away. The result may still be out of range.
+    pub fn set(&mut self, name: &str, text: &str) -> Result<()> {
+        fn number<T: FromStr>(text: &str) -> Result<T> {
+            text.parse().ok().with_context(|| {
+                format!(
+                    "\"{text}\" is not a number that this setting takes.\nTry /set temperature 0.7."
+                )
+            })
+        }
+        let is_off = text == "off";
+        match name.trim_start_matches('-').replace('_', "-").as_str() {
+            "temperature" => self.temperature = number(text)?,
+            "top-p" => self.top_p = number(text)?,
+            "top-k" => self.top_k = number(text)?,
+            "min-p" => self.min_p = number(text)?,
+            "seed" => self.seed = (!is_off).then(|| number(text)).transpose()?,
+            "max-new" => self.max_new = (!is_off).then(|| number(text)).transpose()?,
+            "presence-penalty" => self.presence_penalty = number(text)?,
+            "frequency-penalty" => self.frequency_penalty = number(text)?,
+            "repetition-penalty" => self.repetition_penalty = number(text)?,
+            _ => bail!("there is no setting \"{name}\".\nUse one of: {}.", SETTINGS.join(", ")),
+        }
+        Ok(())
+    }
+
+    /// Each of [`SETTINGS`] with its value.
+    pub fn describe(&self) -> String {
+        let or_off = |value: Option<String>| value.unwrap_or_else(|| "off".into());
+        let values = [
+            self.temperature.to_string(),
+            self.top_p.to_string(),
+            self.top_k.to_string(),
+            self.min_p.to_string(),
+            or_off(self.seed.map(|seed| seed.to_string())),
+            or_off(self.max_new.map(|most| most.to_string())),
+            self.presence_penalty.to_string(),
+            self.frequency_penalty.to_string(),
+            self.repetition_penalty.to_string(),
+        ];
+        Vec::from_iter(SETTINGS.iter().zip(values).map(|(name, value)| format!("{name} {value}")))
+            .join(", ")
     }
 
     /// A raw request without its prompt.

@@ -260,6 +260,9 @@ fn download(
         &source.commit[..12],
         root.display()
     ));
+    if streams {
+        show(&streaming_plan(&needs, flags.stream));
+    }
     needs.show(streams);
     let missing_bytes = needs.missing_bytes(streams);
     if missing_bytes > 0 {
@@ -326,6 +329,16 @@ fn download(
     Ok(ExitCode::SUCCESS)
 }
 
+fn streaming_plan(needs: &Needs, was_asked_for: bool) -> String {
+    let plan = "This plan streams: only the trunk is downloaded now, and a token waits for the download of each expert that it lacks.";
+    match needs.shortage().filter(|_| !was_asked_for) {
+        Some(shortage) => format!(
+            "The whole model does not fit: {shortage}.\n{plan}\nTo hold it all, make room, or name a larger drive with --model-root or a further one with --drive."
+        ),
+        None => plan.into(),
+    }
+}
+
 pub fn fetch_drafter(fetcher: &Fetcher, directory: &Path) -> Result<()> {
     let fetch = || -> Result<()> {
         fs::create_dir_all(directory)?;
@@ -371,7 +384,7 @@ pub fn fetch_experts<'a>(
     Ok(passed)
 }
 
-fn usual_root(repository: &str) -> Result<PathBuf> {
+pub fn usual_root(repository: &str) -> Result<PathBuf> {
     let home = system::home()
         .context("there is no home directory to install in.\nName one with --model-root.")?;
     Ok(home.join("installs").join(repository.replace('/', "--")))

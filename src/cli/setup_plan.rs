@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::model_flags::usual_options;
 use super::terminal::show;
@@ -18,7 +18,7 @@ use crate::os::Paces;
 use crate::os::system::{free_disk_bytes, show_bytes, takes_file_of};
 use crate::setup::download::{Content, ShardMap, tensor_path};
 use crate::setup::hub::Cache;
-use crate::setup::targets;
+use crate::setup::probe;
 use crate::store::drives::Locations;
 use crate::store::drives::drafters::{self, Drafter};
 use crate::store::drives::source::Source;
@@ -65,8 +65,13 @@ pub struct Needs {
     pub int8_bytes: u64,
     largest_file_bytes: u64,
     /// For each filesystem, the model's own first: a directory that exists, and its free bytes.
-    rooms: Vec<(PathBuf, Option<u64>)>,
+    pub rooms: Vec<(PathBuf, Option<u64>)>,
     paces: Paces,
+}
+
+/// Room that cannot be determined is taken to be there.
+fn free(room: &(PathBuf, Option<u64>)) -> u64 {
+    room.1.unwrap_or(u64::MAX >> 8)
 }
 
 impl Needs {
@@ -193,12 +198,8 @@ impl Needs {
         }
     }
 
-    /// Room that cannot be determined is taken to be there.
     pub fn check(&self, streams: bool) -> Result<()> {
-        let free = |room: &(PathBuf, Option<u64>)| room.1.unwrap_or(u64::MAX >> 8);
         let own = self.missing_bytes(true) + self.int8_bytes;
-        let all = self.missing_bytes(streams) + self.int8_bytes;
-        let in_all: u64 = self.rooms.iter().map(free).sum();
         ensure!(
             self.missing_bytes(true) == 0 || free(&self.rooms[0]) >= own,
             "the trunk needs {} in {}, which has {} free.\nMake room, or choose another --model-root.",
@@ -212,23 +213,35 @@ impl Needs {
             self.rooms[0].0.display(),
             show_bytes(self.largest_file_bytes)
         );
-        ensure!(
-            self.missing_bytes(streams) == 0 || in_all >= all,
-            "the install needs {}, and its drives have {} free.\nAdd a --drive, make room, or use --stream.",
-            show_bytes(all),
-            show_bytes(in_all)
-        );
-        Ok(())
+        match self.shortage().filter(|_| !streams) {
+            Some(shortage) => bail!("{shortage}.\nAdd a --drive, make room, or use --stream."),
+            None => Ok(()),
+        }
+    }
+
+    /// Why the drives cannot hold the whole model, if they cannot.
+    pub fn shortage(&self) -> Option<String> {
+        let needed = self.missing_bytes(false) + self.int8_bytes;
+        let in_all: u64 = self.rooms.iter().map(free).sum();
+        let sizes = || {
+            format!(
+                "the install needs {}, and its drives have {} free",
+                show_bytes(needed),
+                show_bytes(in_all)
+            )
+        };
+        (self.missing_bytes(false) > 0 && in_all < needed).then(sizes)
     }
 
     /// Each drive's rate, and its share of the experts, which follows its room.
     pub fn rates(&self) -> Vec<(f64, f64)> {
         let free = |room: &(PathBuf, Option<u64>)| room.1.unwrap_or(1 << 40) as f64;
         let all: f64 = self.rooms.iter().map(free).sum();
-        let pieces = ((self.expert_bytes + self.trunk_bytes) >> 20).clamp(1, 128) as usize;
         let measure = |room: &(PathBuf, _)| {
+            let bytes = (self.expert_bytes + self.trunk_bytes).min(free(room) as u64 / 4) as usize;
+            let pieces = (bytes / probe::PIECE_BYTES).clamp(1, probe::MOST_PIECES);
             Some((
-                targets::probe(&room.0, self.paces.of(&room.0).as_deref(), pieces).ok()?,
+                probe::rate(&room.0, self.paces.of(&room.0).as_deref(), pieces).ok()?,
                 free(room) / all,
             ))
         };
@@ -237,18 +250,27 @@ impl Needs {
 }
 
 /// With one copy of each expert, the drive that is slowest for its share sets the pace.
+pub fn combined_rate(drives: &[(f64, f64)]) -> f64 {
+    drives.iter().map(|(rate, share)| rate / share).fold(f64::INFINITY, f64::min)
+}
+
 pub fn show_forecast(config: &Config, drives: &[(f64, f64)], streams: bool) {
     let Some(&(own_rate, _)) = drives.first() else {
         return show("No forecast: a drive could not be written to, and so not measured.");
     };
-    let combined = drives.iter().map(|(rate, share)| rate / share).fold(f64::INFINITY, f64::min);
+    let combined = combined_rate(drives);
     match Forecast::new(config, &usual_options(), drives.len(), own_rate, combined) {
         Ok(forecast) => show(&format!(
-            "Modelled for this machine{}, with drives of {}/s: {:.2} tokens a second, and {:.0} s to the first token after {PROMPT_TOKENS}.",
+            "Modelled for this machine{}, with drives of {}/s: {:.2} tokens a second, and {:.0} s to the first token after {PROMPT_TOKENS}.{}",
             if streams { " once its experts are on disk" } else { "" },
             show_bytes(combined as u64),
             forecast.tokens_per_second,
-            forecast.first_token_s
+            forecast.first_token_s,
+            forecast.judgement.map_or_else(String::new, |it| format!(
+                "\n{}.\n{}",
+                it.bound_by,
+                it.advice()
+            ))
         )),
         Err(error) => show(&format!("This machine could not run it as it is: {error:#}")),
     }

@@ -102,6 +102,7 @@ pub struct KernelShape {
 }
 
 /// Rates of copying, in bytes a second.
+#[derive(Clone)]
 pub struct Rates {
     /// Within the card, counting what is read and what is written.
     pub memory: f64,

@@ -30,6 +30,12 @@ pub struct PassShape<'a> {
     pub spilled_bytes: usize,
 }
 
+impl<'a> PassShape<'a> {
+    pub fn one_text(memory: &'a PlanSummary, rows: usize) -> Self {
+        Self { memory, texts: 1, rows, spilled_bytes: 0 }
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct PassCost {
     pub seconds: f64,

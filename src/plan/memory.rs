@@ -78,6 +78,7 @@ pub struct Split {
 }
 
 /// The memory plan for decoding one sequence, in figures.
+#[derive(Clone, Default)]
 pub struct PlanSummary {
     pub limit_bytes: usize,
     pub trunk_bytes: usize,
@@ -89,6 +90,7 @@ pub struct PlanSummary {
     pub card: Option<CardSummary>,
 }
 
+#[derive(Clone)]
 pub struct CardSummary {
     pub limit_bytes: usize,
     pub trunk_bytes: usize,

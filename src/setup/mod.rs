@@ -4,4 +4,5 @@ pub mod copier;
 pub mod download;
 pub mod hub;
 pub mod placement;
+pub mod probe;
 pub mod targets;

@@ -4,20 +4,18 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rayon::prelude::*;
 
 use super::placement::Situation;
+use super::probe;
 use crate::checkpoint::ExpertDirectory;
+use crate::os::ALIGNMENT;
 use crate::os::system::free_disk_bytes;
-use crate::os::{ALIGNMENT, DirectFile, Extent, Pace, Pages, checksum, write_checked};
 use crate::store::drives::{DriveSet, Install, manifest, real_path, usage};
 
 /// Left free on a drive: a twentieth of its room, up to this.
 const MOST_SPARE_BYTES: u64 = 10_000_000_000;
-const PROBE_PIECE_BYTES: usize = 1 << 20;
 /// A drive with fewer pieces than this is measured with a file written for the purpose.
 const PROBE_PIECES: usize = 128;
 
@@ -89,9 +87,9 @@ pub fn situation(install: &mut Install, targets: &[Target]) -> Result<Situation>
         capacities[number] =
             ((room / file_bytes).min(experts as u64) as usize).saturating_sub(pinned);
         if drives.experts_on(number).count() * drives.pieces.list.len() < PROBE_PIECES {
-            let pieces = (room as usize / PROBE_PIECE_BYTES).clamp(1, PROBE_PIECES);
+            let pieces = (room as usize / probe::PIECE_BYTES).clamp(1, PROBE_PIECES);
             drives.list[number].bytes_per_second =
-                probe(drive.path(), drive.pace.as_deref(), pieces)?;
+                probe::rate(drive.path(), drive.pace.as_deref(), pieces)?;
         }
     }
     Ok(Situation {
@@ -128,40 +126,4 @@ pub fn find(install: &Install, target: &Target) -> Result<usize> {
          it is a new drive, first run `millrace place --forget {shown}`."
     );
     Ok(number)
-}
-
-/// Writes a file, times reading it back, and lets it vanish.
-pub fn probe(directory: &Path, pace: Option<&Pace>, pieces: usize) -> Result<f64> {
-    // The probe is noise, which no drive can compress.
-    let noise = (0..pieces * PROBE_PIECE_BYTES / 8).map(|word| checksum(&word.to_le_bytes()));
-    let content = Vec::from_iter(noise);
-    let mut rate = None;
-    let time = |path: &Path| -> Result<f64> {
-        let file = DirectFile::open(path)?;
-        let mut buffer = Pages::for_weights(8 * content.len())?;
-        buffer.touch();
-        let started = Instant::now();
-        buffer.par_chunks_mut(PROBE_PIECE_BYTES).enumerate().try_for_each(|(index, piece)| {
-            if let Some(pace) = &pace {
-                pace.wait_for(piece.len());
-            }
-            file.read(Extent::covering((index * PROBE_PIECE_BYTES) as u64, piece.len()), piece)
-        })?;
-        Ok(buffer.len() as f64 / started.elapsed().as_secs_f64())
-    };
-    let abandoned = write_checked(
-        &directory.join("probe"),
-        |out| out.write_all(bytemuck::cast_slice(&content)),
-        |path| {
-            rate = Some(time(path));
-            Err(std::io::ErrorKind::Interrupted.into())
-        },
-    );
-    rate.unwrap_or_else(|| {
-        let error = abandoned.expect_err("the probe is never renamed");
-        Err(anyhow!(
-            "cannot write to {}: {error}.\nChoose a writable directory with room.",
-            directory.display()
-        ))
-    })
 }

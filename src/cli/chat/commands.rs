@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use rustyline::completion::unescape;
 
 use super::Chat;
 use crate::api::transcript::LARGEST_BYTES;
@@ -11,18 +12,21 @@ use crate::os::system::show_bytes;
 use crate::plan::picture_pace::describe;
 use crate::text::{Effort, Message, Part, Role};
 
-const HELP: &str = "\
+pub const HELP: &str = "\
 /system [TEXT]   show or set the system prompt; `/system off` removes it
 /effort [LEVEL]  show or set the thinking: none, low, high or max
-/file PATH       add a picture or a text file to your next message
+/set [NAME X]    show or set the sampling, as in `/set temperature 0.7`
+/file PATH       add a picture or a document to your next message
 /save PATH       write the conversation to a file, as Markdown if its name ends in .md
 /load PATH       go on from such a file
 /load [N]        list the earlier chats and go on from the latest, or from number N
 /retry           answer your last message again
 /undo            take back your last message and its answer
 /reset           start anew, with the same system prompt
+/help            show this list
 /quit            leave, as Ctrl-D does
-Ctrl-C stops a reply. Paste several lines at once, or put them between two lines of \"\"\".";
+Tab completes commands and paths. Ctrl-C stops a reply.
+Paste several lines at once, or put them between two lines of \"\"\".";
 
 pub enum Next {
     Read,
@@ -71,6 +75,8 @@ impl Chat<'_> {
                     self.cost_of_a_new_start()
                 )
             }
+            ("set", "") => self.reply.describe(),
+            ("set", setting) => self.set(setting)?,
             ("file" | "save", "") => bail!("/{name} needs a path.\nTry /{name} notes.txt."),
             ("file", typed) => self.attach(path(typed))?,
             ("save", typed) => self.save(&path(typed)).map(|()| format!("saved to {typed}"))?,
@@ -111,6 +117,15 @@ impl Chat<'_> {
         if has_begun { "; a change means processing the whole conversation again" } else { "" }
     }
 
+    fn set(&mut self, setting: &str) -> Result<String> {
+        let (name, value) = setting.split_once([' ', '=']).unwrap_or((setting, ""));
+        let mut reply = self.reply.clone();
+        reply.set(&name.to_lowercase(), value.trim_start_matches([' ', '=']))?;
+        reply.request(false).sampling.check(self.config.vocab_size)?;
+        self.reply = reply;
+        Ok(self.reply.describe())
+    }
+
     fn attach(&mut self, path: PathBuf) -> Result<String> {
         let parts = self.flags.documents.reader(&self.flags.text).attachment(&path)?;
         self.check_room_for(
@@ -146,11 +161,11 @@ impl Chat<'_> {
     }
 }
 
-/// A path as typed, or as a terminal writes a file that is dropped on it.
-fn path(typed: &str) -> PathBuf {
+/// A path as typed, as Tab completes it, or as a terminal writes a file that is dropped on it.
+pub fn path(typed: &str) -> PathBuf {
     let unquoted =
         ['"', '\''].iter().find_map(|&quote| typed.strip_prefix(quote)?.strip_suffix(quote));
-    let plain = unquoted.map_or_else(|| typed.replace("\\ ", " "), str::to_owned);
+    let plain = unquoted.map_or_else(|| unescape(typed, Some('\\')).into_owned(), str::to_owned);
     let at_home = plain.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
     at_home.unwrap_or_else(|| plain.into())
 }

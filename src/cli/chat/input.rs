@@ -6,8 +6,10 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use rustyline::error::ReadlineError;
-use rustyline::{Behavior, Config, DefaultEditor};
+use rustyline::history::DefaultHistory;
+use rustyline::{Behavior, CompletionType, Config, Editor};
 
+use super::completion::Completion;
 use crate::cli::terminal::say;
 use crate::os::TextReader;
 
@@ -23,7 +25,7 @@ pub enum Entry {
 
 pub enum Input {
     Terminal {
-        editor: Box<DefaultEditor>,
+        editor: Box<Editor<Completion, DefaultHistory>>,
         history: Option<PathBuf>,
     },
     Pipe {
@@ -41,9 +43,11 @@ impl Input {
         // On the terminal itself, so that a redirected stdout holds only replies.
         let config = Config::builder()
             .behavior(Behavior::PreferTerm)
+            .completion_type(CompletionType::List)
             .max_history_size(HISTORY_LINES)?
             .build();
-        let mut editor = Box::new(DefaultEditor::with_config(config)?);
+        let mut editor = Box::new(Editor::with_config(config)?);
+        editor.set_helper(Some(Completion::default()));
         if let Some(path) = &history {
             let _ = editor.load_history(path);
         }

@@ -2,6 +2,7 @@
 
 mod archive;
 mod commands;
+mod completion;
 mod input;
 mod loading;
 mod transcript;
@@ -57,6 +58,8 @@ pub struct Flags {
 
 struct Chat<'a> {
     flags: &'a Flags,
+    /// As `/set` has left them.
+    reply: ReplyFlags,
     codec: Codec,
     config: Config,
     context: usize,
@@ -88,6 +91,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     let system = flags.reply.system.iter().map(|text| Message::new(Role::System, text));
     let mut chat = Chat {
         flags,
+        reply: flags.reply.clone(),
         codec: opened.codec()?,
         context: 0,
         config,
@@ -161,7 +165,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
 
 impl Chat<'_> {
     fn request(&self) -> Result<Generation> {
-        let request = self.flags.reply.chat_request(
+        let request = self.reply.chat_request(
             self.flags.sharing.model.demo,
             &self.codec,
             &self.conversation,

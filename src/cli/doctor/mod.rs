@@ -1,28 +1,29 @@
 //! `millrace doctor`
 
 mod gpus;
+mod prospects;
 mod verify;
 
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::model_flags::{LocationFlags, load, usual_options};
-use super::setup::{NetworkFlags, resolve};
+use super::model_flags::{LocationFlags, load, usual_options, write_demo};
+use super::setup::{NetworkFlags, resolve, usual_root};
 use super::terminal::show;
-use crate::bench::forecast::{Forecast, PROMPT_TOKENS};
-use crate::checkpoint::synth;
+use crate::bench::forecast::is_worth_modelling;
+use crate::checkpoint::{locate, synth};
 use crate::compute::Kernels;
 use crate::engine::{Generation, Opened, Options};
 use crate::os::Awake;
 use crate::os::system::{self, show_bytes};
 use crate::setup::download::hash_file;
-use crate::setup::targets;
 use crate::store::drives::source::has_size;
 use crate::store::drives::source::{K3, Source};
-use crate::store::drives::{Install, Locations, pinned, refuse_failed_shards};
+use crate::store::drives::{Install, Locations, default_root, pinned, refuse_failed_shards};
 use crate::text::Prompt;
 use verify::verify;
 
@@ -45,6 +46,9 @@ pub struct Flags {
     /// Look at the machine only, not at a model
     #[arg(long, conflicts_with_all = ["verify", "paris"])]
     runtime_only: bool,
+    /// Look at the tiny built-in model, which is not K3
+    #[arg(long, conflicts_with_all = ["verify", "paris", "model_root", "drives"])]
+    demo: bool,
     /// Print one JSON object, for bug reports
     #[arg(long)]
     json: bool,
@@ -128,8 +132,19 @@ fn machine(findings: &mut Findings) {
 }
 
 fn model(flags: &Flags, findings: &mut Findings) -> Result<()> {
-    let locations = flags.location.locations()?;
+    let mut locations = flags.location.locations()?;
+    let demo = flags.demo.then(write_demo).transpose()?;
+    if let Some(demo) = &demo {
+        locations.root = demo.path().to_owned();
+        locations.drives.clear();
+    }
+    if let Err(absence) = locate::model_directory(&locations.root)
+        && !default_root::holds_model(&locations.root)
+    {
+        return without_model(flags, locations, absence, findings);
+    }
     let mut install = Install::open(&Locations { may_lack_experts: true, ..locations.clone() })?;
+    measure_drives(&mut install, findings);
     let root = install.checkpoint.directory().to_owned();
     let config = install.checkpoint.config.clone();
     let source = Source::recorded(&root)?;
@@ -166,7 +181,7 @@ fn model(flags: &Flags, findings: &mut Findings) -> Result<()> {
             format!("{fault}\nConnect or mend it, or run `millrace place --forget` on it.")
         }
     }));
-    if summed + missing < count && !flags.verify {
+    if summed + missing < count && !flags.verify && !flags.demo {
         findings.advice.push("some experts have no checksums, so damage to them would pass unnoticed.\nRun `millrace doctor --verify`.".into());
     }
     for (number, drive) in drives.list.iter().enumerate() {
@@ -193,7 +208,7 @@ fn model(flags: &Flags, findings: &mut Findings) -> Result<()> {
             findings.advice.push(format!("{path} has reads that stall.\nCheck its cooling and its cable, or give it a mirror with `millrace place`."));
         }
     }
-    forecast(&mut install, findings)
+    prospects::of_install(&mut install, findings)
         .unwrap_or_else(|error| findings.problems.push(format!("{error:#}")));
     let _awake = (flags.verify || flags.paris).then(Awake::hold);
     if flags.verify {
@@ -205,32 +220,42 @@ fn model(flags: &Flags, findings: &mut Findings) -> Result<()> {
     if flags.paris { paris(&install, &locations, findings) } else { Ok(()) }
 }
 
-fn forecast(install: &mut Install, findings: &mut Findings) -> Result<()> {
-    let mut situation = targets::situation(install, &[])?;
-    if install.drives.list.iter().all(|drive| drive.bytes_per_second == 0.0) {
-        return Ok(());
+/// The machine is judged for K3, on the drive that `setup` would fill.
+fn without_model(
+    flags: &Flags,
+    mut locations: Locations,
+    absence: anyhow::Error,
+    findings: &mut Findings,
+) -> Result<()> {
+    let is_expected = flags.location.named_root().is_some() || default_root::remembered().is_some();
+    if is_expected {
+        findings.problems.push(format!("{absence:#}"));
+    } else {
+        findings.problems.push("no model is installed yet.\nRun `millrace setup`, name one with --model-root, or try `millrace doctor --demo`.".into());
+        locations.root = usual_root(K3)?;
     }
-    for holders in situation.present.iter_mut().filter(|holders| holders.is_empty()) {
-        *holders = holders.with(0);
+    findings.add("model", "none, so the forecast is for Kimi K3".into(), Value::Null);
+    prospects::of_k3(&locations, findings)
+}
+
+/// Replaces the rates of the start's short look with sustained ones.
+fn measure_drives(install: &mut Install, findings: &mut Findings) {
+    if !is_worth_modelling(&install.checkpoint.config) {
+        return;
     }
-    let config = &install.checkpoint.config;
-    let combined = situation.combined_rate(&situation.present);
-    let Forecast { tokens_per_second, first_token_s, streamed_bytes } = Forecast::new(
-        config,
-        &usual_options(),
-        situation.rates.len(),
-        situation.rates[0],
-        combined,
-    )?;
-    let line = format!(
-        "modelled: {tokens_per_second:.2} tokens a second, and {first_token_s:.0} s to the first token after {PROMPT_TOKENS}"
-    );
-    findings.add("forecast", line, json!({ "tokens_per_s": tokens_per_second, "first_token_s": first_token_s, "prompt_tokens": PROMPT_TOKENS }));
-    if streamed_bytes > 0 {
-        let size = show_bytes(streamed_bytes as u64);
-        findings.advice.push(format!("{size} of the trunk does not fit in memory, and is read for every token.\nThat much more memory would help more than any drive."));
+    let drives = Arc::make_mut(&mut install.drives);
+    for number in 0..drives.list.len() {
+        if drives.experts_on(number).next().is_none() {
+            continue;
+        }
+        match drives.sustained_rate(number) {
+            Ok(rate) => drives.list[number].bytes_per_second = rate,
+            Err(error) => findings.problems.push(format!(
+                "{} has failed a read: {error:#}.\nCheck its cable, and run `millrace doctor --verify`.",
+                drives.list[number].path().display()
+            )),
+        }
     }
-    Ok(())
 }
 
 fn paris(install: &Install, locations: &Locations, findings: &mut Findings) -> Result<()> {

@@ -10,6 +10,7 @@ pub mod manifest;
 pub mod pinned;
 pub mod source;
 mod survey;
+mod sustained;
 #[cfg(test)]
 pub mod tests;
 pub mod usage;
@@ -25,6 +26,7 @@ use crate::os::Paces;
 pub use derived::Derived;
 pub use drive_set::DriveSet;
 pub use holders::{Drive, Drives};
+pub use sustained::sustained_rate;
 
 /// Where to look for a model's files.
 #[derive(Clone, Default)]
