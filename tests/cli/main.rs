@@ -38,6 +38,19 @@ impl Fixture {
         fixture
     }
 
+    /// Three layers of `tiny`, for tests of what surrounds the model.
+    fn shallow() -> Self {
+        let fixture = Self::empty();
+        let mut config = millrace::checkpoint::synth::Preset::Tiny.document();
+        let text = &mut config["text_config"];
+        text["num_hidden_layers"] = 3.into();
+        text["linear_attn_config"]["kda_layers"] = vec![1, 2].into();
+        text["linear_attn_config"]["full_attn_layers"] = vec![3].into();
+        std::fs::write(fixture.path("shallow.json"), config.to_string()).unwrap();
+        succeed(fixture.millrace().args(["synth", "--config", "shallow.json", "model"]));
+        fixture
+    }
+
     fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }

@@ -125,7 +125,7 @@ fn tool() -> Value {
 
 /// Inputs for both jobs, with every kind of request that crosses the socket differently.
 fn with_jobs() -> Fixture {
-    let fixture = Fixture::tiny();
+    let fixture = Fixture::shallow();
     let chat = |number: usize| json!([{ "role": "user", "content": format!("Item {number}") }]);
     let line = |number: usize| {
         let mut body = match number % 6 {

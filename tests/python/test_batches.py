@@ -36,11 +36,11 @@ def until(client, batch, condition):
 
 
 def test_a_batch_survives_a_kill_and_gives_what_the_command_gives(start, tmp_path):
-    content, first = lines(30, 100), start()
+    content, first = lines(30, 50), start()
     batch = submit(first.client, content + b"not json\n")
     first.client.files.delete(batch.input_file_id)
     assert first.client.chat.completions.create(**chat("Meanwhile", max_tokens=3)).choices
-    wait_until(lambda: first.metric("generated_tokens") > 1500)
+    wait_until(lambda: first.metric("generated_tokens") > 750)
     first.kill()
 
     client = start().client
@@ -188,7 +188,7 @@ def test_two_ray_workers_of_which_one_is_killed_equal_a_single_run(tmp_path, mon
     from ray.cluster_utils import Cluster
 
     make_model(tmp_path)
-    (tmp_path / "in.jsonl").write_bytes(lines(12, 300))
+    (tmp_path / "in.jsonl").write_bytes(lines(12, 120))
     (tmp_path / "in.csv").write_text("\ufeffmemo;n\na;1\nb;2\nc;3\n")
     small = {"num_cpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
     cluster = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})

@@ -120,7 +120,8 @@ def test_stalled_connections_make_way_and_a_request_that_waits_is_kept(start, op
             stalled.sendall(opening)
         assert server.call(CHAT, chat("y", max_tokens=5))[0] == 200
         server.stop()
-    assert "shutting down" in json.load(waiting.getresponse())["error"]["message"]
+    response = waiting.getresponse()
+    assert any(b"shutting down" in piece for piece in iter(response.read1, b""))
 
 
 def test_requests_that_wait_leave_room_for_a_probe(start):

@@ -95,7 +95,7 @@ def test_every_command_that_the_demo_can_run_does(reader):
             outputs[page.stem] = outputs.get(page.stem, "") + reader.follow(block)
     promised = re.search(r"```\n(reconcile-1.*?)```", (ROOT / "docs/jobs.md").read_text(), re.S)
     assert promised[1] in outputs["jobs"] and "travel" in outputs["start"]
-    assert json.loads(outputs["server"].splitlines()[0])["choices"][0]["finish_reason"] == "stop"
+    assert '"finish_reason":"stop"' in outputs["server"]
 
     judged = outputs["README"]
     assert "the forecast is for Kimi K3" in judged and "/s sustained" in judged

@@ -25,7 +25,8 @@ def server(tmp_path_factory):
         "num_experts": 4,
         "num_experts_per_token": 2,
     }
-    text["linear_attn_config"] |= {"kda_layers": [1, 2], "full_attn_layers": [], "num_heads": 1}
+    text["linear_attn_config"] |= {"kda_layers": [1, 2], "full_attn_layers": []}
+    text["linear_attn_config"] |= {"num_heads": 1, "head_dim": 32}
     (directory / "config.json").write_text(json.dumps(config))
     millrace("synth", "--config=config.json", "model", cwd=directory)
     running = Server(directory, "--states=off")

@@ -79,7 +79,7 @@ impl Fixture {
     }
 
     fn with_ledger(rows: usize) -> Self {
-        let fixture = Self::tiny();
+        let fixture = Self::shallow();
         let lines = (0..rows).map(|row| format!("{row:03},\"Paid {}, net\"", row * 37));
         fixture.write_lines(
             "in.csv",
@@ -130,7 +130,7 @@ fn finish_despite_kills(mut command: Command, output: &Path, expected: &str, mos
 
 #[test]
 fn each_line_gets_the_answer_that_it_gets_alone_and_shards_join_to_the_whole() {
-    let fixture = Fixture::tiny();
+    let fixture = Fixture::shallow();
     let lines = requests(9, 6);
     fixture.write_lines("in", &lines);
     succeed(&mut fixture.batch("in", "out"));
@@ -155,7 +155,7 @@ fn each_line_gets_the_answer_that_it_gets_alone_and_shards_join_to_the_whole() {
 
 #[test]
 fn thirty_kills_change_no_byte_of_a_batch_or_its_receipt() {
-    let fixture = Fixture::tiny();
+    let fixture = Fixture::shallow();
     fixture.write_lines("in", &requests(16, 150));
     succeed(&mut fixture.batch("in", "calm"));
     finish_despite_kills(
@@ -214,7 +214,7 @@ fn thirty_kills_change_no_byte_of_the_labels() {
 
 #[test]
 fn a_full_disk_or_a_deadline_stops_it_resumably_and_a_changed_input_or_model_is_noticed() {
-    let fixture = Fixture::tiny();
+    let fixture = Fixture::shallow();
     let lines = requests(12, 4);
     fixture.write_lines("in", &lines);
     succeed(&mut fixture.batch("in", "calm"));
@@ -257,7 +257,7 @@ fn a_full_disk_or_a_deadline_stops_it_resumably_and_a_changed_input_or_model_is_
 
 #[test]
 fn a_bad_line_fails_alone_with_its_number_and_a_dry_run_finds_it() {
-    let fixture = Fixture::tiny();
+    let fixture = Fixture::shallow();
     let good = requests(2, 2);
     let with = |key: &str, value: Value| {
         let mut line =
@@ -388,7 +388,7 @@ fn nothing_is_written_over_an_input() {
 
 #[test]
 fn another_encoding_or_header_is_another_job() {
-    let fixture = Fixture::tiny();
+    let fixture = Fixture::shallow();
     fs::write(fixture.path("in.csv"), b"memo\ncaf\xe9\n").unwrap();
     let cases = [
         (&["--encoding=cp1251"][..], "\u{feff}memo,cafй"),
@@ -405,7 +405,7 @@ fn another_encoding_or_header_is_another_job() {
 
 #[test]
 fn a_quoted_file_sends_no_escapes_to_the_terminal() {
-    let fixture = Fixture::tiny();
+    let fixture = Fixture::shallow();
     fixture.write_lines("in.csv", &["a\x1b]0;title\x07\u{9b}b,c", "1,2"]);
     let said = assert_status(fixture.classify("in.csv", "out").arg("--column=memo"), 1);
     assert!(said.contains("a\u{fffd}]0;title\u{fffd}\u{fffd}b, c"), "{said:?}");

@@ -27,7 +27,7 @@ impl Fixture {
 
 #[test]
 fn equal_rows_cost_what_one_does() {
-    let fixture = Fixture::tiny();
+    let fixture = Fixture::shallow();
     fixture.write_memos("few.csv", 0..10);
     fixture.write_memos("many.csv", (0..200).map(|row| row % 10));
     let rows = rows_of(&mut fixture.classify("few.csv", "few.out.csv"));
@@ -39,7 +39,7 @@ fn equal_rows_cost_what_one_does() {
 
 #[test]
 fn a_repeated_command_computes_only_what_has_changed() {
-    let fixture = Fixture::tiny();
+    let fixture = Fixture::shallow();
     fixture.write_memos("new.csv", 10..15);
     let rows_of_new = rows_of(&mut fixture.classify("new.csv", "new.out.csv"));
     fixture.write_memos("in.csv", 0..10);
@@ -72,13 +72,13 @@ fn other_settings_or_another_model_reuse_nothing() {
         check(flags);
     }
     fs::rename(fixture.path("model"), fixture.path("first")).unwrap();
-    succeed(fixture.millrace().args(["synth", "--preset", "tiny", "--seed", "2", "model"]));
+    succeed(fixture.millrace().args(["synth", "--config", "shallow.json", "--seed", "2", "model"]));
     check(&[]);
 }
 
 #[test]
 fn equal_requests_keep_their_own_ids_and_unseeded_samples_stay_apart() {
-    let fixture = Fixture::tiny();
+    let fixture = Fixture::shallow();
     let line = |name: &str, temperature: u8| {
         let body = json!({ "prompt": "Item", "max_tokens": 12, "temperature": temperature });
         json!({ "custom_id": name, "url": "/v1/completions", "body": body })

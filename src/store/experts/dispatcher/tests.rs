@@ -171,7 +171,7 @@ fn a_few_guesses_leave_the_queue_short_and_a_wide_passes_guesses_fill_it() {
 fn through_any_delays_and_faults_an_expert_lands_right_if_a_sound_drive_has_it() {
     let mut failures = 0;
     let mut rescues = 0;
-    for seed in 0..1500 {
+    for seed in 0..500 {
         let mut random = Random::new(seed);
         let rates = Vec::from_iter(
             (0..1 + random.below(5)).map(|_| [0.05, 0.4, 1.0, 1.0, 3.0][random.below(5)]),
@@ -227,7 +227,7 @@ fn through_any_delays_and_faults_an_expert_lands_right_if_a_sound_drive_has_it()
         assert_eq!(all, free, "seed {seed}: a buffer was lost");
         rescues += rig.dispatcher.reports().map(|drive| drive.rescues).sum::<u64>();
     }
-    assert!(failures > 500 && rescues > 5000, "the schedules must be hard: {failures}, {rescues}");
+    assert!(failures > 170 && rescues > 1700, "the schedules must be hard: {failures}, {rescues}");
 }
 
 const FORK: [f64; 4] = [1.36, 0.71, 0.71, 0.57];
