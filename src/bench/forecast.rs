@@ -1,5 +1,7 @@
 //! What speed to expect. These are models, and are labelled so wherever they are shown.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use super::judgement::{Judgement, judge};
@@ -14,6 +16,8 @@ use crate::plan::reading::{hit_rate, missed_bytes, reached_share, together};
 use crate::store::drives::Drives;
 
 pub const PROMPT_TOKENS: usize = 512;
+/// A few timings of some milliseconds differ by half on a shared machine.
+const MEASURING_SPAN: Duration = Duration::from_millis(300);
 /// The share of its memory's rate at which a card decodes.
 const CARD_EFFICIENCY: f64 = 0.5;
 /// Assumed: quantising, norms, KDA and attention take this share of the time that the CPU needs for the trunk's
@@ -23,7 +27,7 @@ const BETWEEN_PRODUCTS: f64 = 0.2;
 /// The same on a card, as a share of all its products. It is fitted to wide passes of `full` on an H200.
 const CARD_BETWEEN_PRODUCTS: f64 = 0.55;
 
-/// Measuring the machine takes a second and 240 MB, which a smaller model is better without.
+/// Measuring the machine takes two seconds and 240 MB, which a smaller model is better without.
 pub fn is_worth_modelling(config: &Config) -> bool {
     config.expert_count() * Pieces::new(config).expert_bytes() >= 4 << 30
 }
@@ -135,7 +139,8 @@ impl Rig {
         own_rate: f64,
         combined_rate: f64,
     ) -> Result<Self> {
-        Ok(Self::with_speeds(config, speeds(processor)?, own_rate, combined_rate))
+        let span = if is_worth_modelling(config) { MEASURING_SPAN } else { Duration::ZERO };
+        Ok(Self::with_speeds(config, speeds(processor, span)?, own_rate, combined_rate))
     }
 
     pub(super) fn with_speeds(

@@ -1,13 +1,13 @@
 //! What this machine's CPU, card and memory can do, with the real kernels.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::compute::testing::MadeUpExpert;
+use crate::compute::testing::{MadeUpExpert, SITU};
 use crate::compute::{
     Assignment, BLOCK, CardProfile, Cpu, Device, ExpertWork, Held, Matrix, Precision, Processor,
-    Rates, Situ,
+    Rates,
 };
 
 const COLUMNS: usize = 7168;
@@ -36,27 +36,28 @@ pub struct Speeds {
     pub card: Option<(&'static CardProfile, Rates)>,
 }
 
-pub fn speeds(processor: &Processor) -> Result<Speeds> {
+/// Each rate is measured for the length of `span`.
+pub fn speeds(processor: &Processor, span: Duration) -> Result<Speeds> {
     let cpu = processor.cpu().sibling();
     let rows = processor.tile_rows();
     let has_gpu = processor.card().is_some() || cpu.gpu().is_some();
     let outputs = if has_gpu { ROWS / 2 } else { ROWS.min(1024 * cpu.threads()) };
     let trunk = (outputs * COLUMNS * rows) as f64
-        / product_seconds(processor, Precision::Int8, outputs, rows)?;
+        / product_seconds(processor, Precision::Int8, outputs, rows, span)?;
     let bytes_per_second = Precision::Int8.matrix_bytes(ROWS, COLUMNS) as f64
-        / product_seconds(&cpu, Precision::Int8, ROWS, 1)?;
+        / product_seconds(&cpu, Precision::Int8, ROWS, 1, span)?;
     let unaided = cpu.gpu().map(|_| {
-        let seconds = product_seconds(&cpu.without_gpu(), Precision::Int8, ROWS / 8, rows)?;
+        let seconds = product_seconds(&cpu.without_gpu(), Precision::Int8, ROWS / 8, rows, span)?;
         anyhow::Ok((ROWS / 8 * COLUMNS * rows) as f64 / seconds)
     });
     Ok(Speeds {
         bytes_per_second,
         expert_bytes_per_second: bytes_per_second
-            .min(EXPERT_BYTES_A_WEIGHT * expert_rate(&cpu, 1)?),
+            .min(EXPERT_BYTES_A_WEIGHT * expert_rate(&cpu, 1, span)?),
         multiply_adds_per_second: trunk,
         expert_multiply_adds_per_second: match processor.card() {
             Some(_) => CARD_EXPERT_EFFICIENCY * trunk,
-            None => expert_rate(&cpu, EXPERT_ROWS)?,
+            None => expert_rate(&cpu, EXPERT_ROWS, span)?,
         },
         unaided_multiply_adds_per_second: unaided.transpose()?,
         card: match processor.card() {
@@ -70,16 +71,29 @@ pub fn speeds(processor: &Processor) -> Result<Speeds> {
 pub fn exact_rate(processor: &Processor) -> Result<f64> {
     let rows = processor.tile_rows();
     let outputs = if processor.card().is_some() { 4096 } else { 64 * processor.cpu().threads() };
-    let seconds = product_seconds(&processor.sibling(), Precision::Bf16, outputs, rows)?;
+    let seconds =
+        product_seconds(&processor.sibling(), Precision::Bf16, outputs, rows, Duration::ZERO)?;
     Ok((outputs * COLUMNS * rows) as f64 / seconds)
 }
 
-/// The best of three.
+/// Repeats a timing for `span`, and at least three times. Other programs slow some down and the very best is luck, so
+/// this is the lower quartile.
+fn usual_seconds(span: Duration, time: impl Fn() -> Result<f64>) -> Result<f64> {
+    let started = Instant::now();
+    let mut timings = Vec::new();
+    while timings.len() < 3 || started.elapsed() < span {
+        timings.push(time()?);
+    }
+    timings.sort_by(f64::total_cmp);
+    Ok(timings[timings.len() / 4])
+}
+
 fn product_seconds<D: Device>(
     d: &D,
     precision: Precision,
     outputs: usize,
     rows: usize,
+    span: Duration,
 ) -> Result<f64> {
     let mut weights = Matrix::zeros(precision, outputs, COLUMNS)?;
     // Small integers, and floats that are ordinary numbers.
@@ -91,11 +105,11 @@ fn product_seconds<D: Device>(
         d.download(&d.gather(&[(&d.linear(&weights, &x), 0)]), |_, _| {})?;
         anyhow::Ok(started.elapsed().as_secs_f64())
     };
-    (0..3).try_fold(f64::INFINITY, |best, _| d.compute(rows, time).map(|seconds| best.min(seconds)))
+    usual_seconds(span, || d.compute(rows, time))
 }
 
-/// Multiply-adds a second, the best of three.
-fn expert_rate(cpu: &Cpu, rows: usize) -> Result<f64> {
+/// Multiply-adds a second.
+fn expert_rate(cpu: &Cpu, rows: usize, span: Duration) -> Result<f64> {
     let [latent, inner] = EXPERT;
     let at_once = if cpu.gpu().is_some() { 8 } else { 4 };
     // A discrete GPU would copy a repeated expert only once, and so seem faster than it is.
@@ -114,16 +128,17 @@ fn expert_rate(cpu: &Cpu, rows: usize) -> Result<f64> {
         expert: Held::Host(experts[index % count].view()),
         rows: &assigned,
         precision: Precision::Int8,
-        situ: Situ { gate_beta: 4.0, up_beta: 25.0 },
+        situ: SITU,
     }));
-    let rate = || {
+    let time = || {
         let z = cpu.upload(&vec![1.0; rows * latent], latent);
         let mut outputs = cpu.zeros(rows, latent);
         let started = Instant::now();
         cpu.apply_experts(&work, &[&z], &mut [&mut outputs]);
-        (work.len() * 3 * latent * inner * rows) as f64 / started.elapsed().as_secs_f64()
+        started.elapsed().as_secs_f64()
     };
     // An expert meets several rows only in a wide pass.
     let pass_rows = if rows > 1 { Cpu::TILE_ROWS } else { 1 };
-    Ok((0..3).map(|_| cpu.compute(pass_rows, rate)).fold(0.0, f64::max))
+    let seconds = usual_seconds(span, || Ok(cpu.compute(pass_rows, time)))?;
+    Ok((work.len() * 3 * latent * inner * rows) as f64 / seconds)
 }

@@ -90,17 +90,7 @@ impl Config {
         );
         let text = document.get("text_config").context("it has no text_config")?;
         refuse_other_variants(text)?;
-        // The config is parsed as text, so that an error can be traced to its key.
-        let listing = serde_json::to_string_pretty(text)?;
-        let config: Self = serde_json::from_str(&listing).map_err(|error| {
-            let line = listing.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
-            let cause = error.to_string();
-            let cause = cause.split(" at line ").next().unwrap_or_default();
-            match line.split_once(':') {
-                Some((key, _)) => anyhow::anyhow!("{} in text_config: {cause}", key.trim()),
-                None => anyhow::anyhow!("text_config: {cause}"),
-            }
-        })?;
+        let config: Self = serde_path_to_error::deserialize(text).context("in text_config")?;
         ensure!(
             architecture == K3 || config.dsa_config.is_some(),
             "{K3_1} needs a dsa_config, and there is none"

@@ -4,11 +4,10 @@ use std::fmt;
 use std::ops::Range;
 
 use super::{Config, tensors};
+use crate::compute::MOST_RUNS;
 use crate::compute::{Expert, Mxfp4Runs, PANEL};
 
 const PIECE_BYTES: usize = 1 << 20;
-/// This limit keeps an expert of any size under 64 pieces.
-const MOST_RUNS: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ExpertId {

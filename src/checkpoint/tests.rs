@@ -204,7 +204,7 @@ fn a_config_for_other_equations_or_impossible_sizes_is_refused_by_name() {
         (json!({ "dsa_config": { "dsa_layers": [1] } }), "dsa_layers"),
         (json!({ "dsa_config": null }), "needs a dsa_config"),
         (json!({ "hidden_size": 250 }), "hidden_size is 250"),
-        (json!({ "hidden_size": "wide" }), "\"hidden_size\" in text_config"),
+        (json!({ "hidden_size": "wide" }), "in text_config: hidden_size"),
         (json!({ "hidden_size": 1u64 << 62 }), "hidden_size"),
         (json!({ "attn_res_block_size": 0 }), "attn_res_block_size is 0"),
         (json!({ "num_experts_per_token": 49 }), "num_experts_per_token is 49"),

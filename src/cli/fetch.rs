@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
 
 use super::model_flags::LocationFlags;
-use super::setup::{NetworkFlags, byte_progress, fetch_experts};
+use super::network::{NetworkFlags, byte_progress, fetch_experts};
 use super::terminal::show;
 use crate::checkpoint::deltafin::{META, expert_file_name};
 use crate::checkpoint::{Config, ExpertId, read_json};

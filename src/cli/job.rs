@@ -11,7 +11,7 @@ use jiff::{Timestamp, ZonedDateTime};
 
 use super::interrupt::{INTERRUPTED, catch_interrupts};
 use super::job_forecast;
-use super::model_flags::load;
+use super::loading::load;
 use super::sharing::{self, SharingFlags, Source};
 use super::terminal::{Progress, say};
 use super::text_flags::TextFlags;
@@ -105,6 +105,11 @@ impl JobFlags {
             say(&format!(
                 "[job] {output} is already complete: {items} items, {failed} failed. --restart does it again"
             ));
+            if failed > 0 && destination.cache.exists() {
+                say(
+                    "[job] to try only the failed items again, move the output away and repeat the command",
+                );
+            }
             return Ok(status(failed));
         }
         let mut journal = destination.open_journal(*job, self.restart)?;

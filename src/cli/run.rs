@@ -13,7 +13,7 @@ use serde_json::json;
 use super::document_flags::DocumentFlags;
 use super::events::{EventLog, nanoseconds};
 use super::interrupt::{INTERRUPTED, catch_interrupts};
-use super::model_flags::load;
+use super::loading::load;
 use super::printer::{Printer, cannot_print};
 use super::prompt_flags::{PromptFlags, note_unread_stdin, read_piped};
 use super::reply_flags::ReplyFlags;

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, ensure};
 
 use super::chat::private_directory;
-use super::model_flags::{ModelFlags, load};
+use super::loading::load;
+use super::model_flags::ModelFlags;
 use super::reply_flags::usual_effort;
 use super::size::parse_size;
 use super::terminal::say;
@@ -20,8 +21,8 @@ use crate::engine::{Keeping, Opened, Service, Sharing};
 use crate::jobs::{Basis, Forecaster};
 use crate::os::system;
 use crate::server::{
-    self, Access, Batches, Bodies, Conversations, JobLimits, Jobs, Machine, Responses, Settings,
-    Shelf,
+    self, Access, Batches, Bodies, Conversations, Jobs, Machine, RequestLimits, Responses,
+    Settings, Shelf,
 };
 use crate::text::{Codec, Effort};
 
@@ -166,7 +167,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
             hosts: address.ip().is_loopback().then(|| flags.allow_host.clone()),
         },
         bodies: Bodies::new(flags.max_request_bytes, body_bytes),
-        limits: JobLimits {
+        limits: RequestLimits {
             queue: flags.queue,
             memo_entries: flags.response_memo_entries,
             memo_bytes,

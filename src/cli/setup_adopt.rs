@@ -7,7 +7,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
-use super::setup::{Flags, byte_progress, fetch_drafter, resolve};
+use super::network::{byte_progress, fetch_drafter, resolve};
+use super::setup::Flags;
 use super::terminal::{confirm, say, show};
 use crate::checkpoint::locate;
 use crate::os::system::{free_disk_bytes, show_bytes};

@@ -8,6 +8,8 @@ use super::{CardExpert, Matrix, Mxfp4Runs, Precision};
 
 /// Attention sums so many positions apart. Part of the definition.
 pub const SPAN: usize = 128;
+/// A history grows by so many entries at a time. A card pins spilled ones, which is too slow to do for each token.
+pub const SEGMENT_ENTRIES: usize = 64;
 /// The most rows whose logits are made at once.
 pub const LOGIT_ROWS: usize = 128;
 
@@ -37,9 +39,7 @@ pub trait Device: Sync {
         &self,
         side: impl FnOnce() -> S + Send,
         main: impl FnOnce() -> M,
-    ) -> (S, M) {
-        (side(), main())
-    }
+    ) -> (S, M);
 
     fn matrix(&self, packed: Matrix) -> Self::Matrix;
     fn vector(&self, values: Vec<f32>) -> Self::Vector;
@@ -54,15 +54,16 @@ pub trait Device: Sync {
     /// Cuts each row into pieces of `piece` values and keeps `columns` of each.
     fn slice(&self, x: &Self::Rows, piece: usize, columns: Range<usize>) -> Self::Rows;
 
-    fn linear(&self, weights: &Self::Matrix, x: &Self::Rows) -> Self::Rows;
+    fn linear(&self, weights: &Self::Matrix, x: &Self::Rows) -> Self::Rows {
+        let [out] = self.linear_each([weights], x);
+        out
+    }
     /// Several of one precision, which a back end may do together.
     fn linear_each<const N: usize>(
         &self,
         weights: [&Self::Matrix; N],
         x: &Self::Rows,
-    ) -> [Self::Rows; N] {
-        weights.map(|weights| self.linear(weights, x))
-    }
+    ) -> [Self::Rows; N];
     /// Each of `heads` equal parts of a row times its own share of the weight rows.
     fn linear_by_head(&self, weights: &Self::Matrix, x: &Self::Rows, heads: usize) -> Self::Rows;
 

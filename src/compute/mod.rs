@@ -20,7 +20,7 @@ pub use accelerator::{
 pub use choice::DeviceChoice;
 pub use cpu::Cpu;
 pub use device::*;
-pub use formats::{BLOCK, Mxfp4Runs, PANEL, bf16_to_f32};
+pub use formats::{BLOCK, MOST_RUNS, Mxfp4Runs, PANEL, bf16_to_f32};
 pub use matrix::{Matrix, Precision};
 pub use processor::Processor;
 pub use sets::{KernelChoice, Kernels};

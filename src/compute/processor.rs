@@ -308,11 +308,6 @@ impl Device for Processor {
         either!(self, |d, side| side::wrap(d.slice(side::of(x), piece, columns)))
     }
 
-    fn linear(&self, weights: &Weights, x: &Rows) -> Rows {
-        let [out] = self.linear_each([weights], x);
-        out
-    }
-
     fn linear_each<const N: usize>(&self, weights: [&Weights; N], x: &Rows) -> [Rows; N] {
         match self {
             Self::Cpu(cpu) => cpu.linear_each(weights.map(on_host), on_cpu::of(x)).map(Either::Cpu),

@@ -10,10 +10,13 @@ use half::bf16;
 use proptest::test_runner::{Config as ProptestConfig, RngSeed};
 
 pub use super::random::Random;
-use super::{BLOCK, Expert, Kernels, Matrix, Mxfp4Runs, PANEL, Precision};
+use super::{BLOCK, Expert, Kernels, Matrix, Mxfp4Runs, PANEL, Precision, Situ};
 #[cfg(test)]
 use super::{Cpu, Processor};
 use crate::os::Pages;
+
+/// As in K3.
+pub const SITU: Situ = Situ { gate_beta: 4.0, up_beta: 25.0 };
 
 impl Random {
     /// Random floats, rounded to what BF16 holds.

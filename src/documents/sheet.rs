@@ -6,6 +6,10 @@ use std::ops::Range;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+/// A spreadsheet's own limits.
+pub const MOST_ROWS: usize = 1 << 20;
+pub const MOST_COLUMNS: usize = 1 << 14;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Type {
     #[default]

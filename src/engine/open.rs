@@ -1,132 +1,37 @@
 //! From a directory to a loaded engine. Opening takes a moment and loading takes minutes, so whatever
 //! can be refused is refused in between.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use super::device::{self, DeviceChoice};
-use super::pressure::{Pressure, memory_at_start};
+use super::pressure::Pressure;
 use super::runner::Runner;
 use super::sight::{Sight, picture_loads};
 use super::states::StateTable;
 use super::tasks::Tasks;
-use super::{Engine, Generation, Mode, Totals};
+use super::{Engine, Generation, Mode, Options, Totals};
 use crate::checkpoint::vision::VisionPlaces;
 use crate::checkpoint::{Config, demo, synth};
-use crate::compute::wgpu::Trials;
-use crate::compute::{Accelerator, Cpu, Device, Kernels, Precision, Processor};
+use crate::compute::{Accelerator, Cpu, Device, Processor};
 use crate::engine::draft::{DraftSettings, Found, Speculator};
-use crate::os::reader::{Reader, ReaderKind};
-use crate::os::system;
+use crate::os::reader::Reader;
 use crate::pictures::PictureReader;
 use crate::plan::card_plan::CardPlan;
 use crate::plan::forecast::Planner;
 use crate::plan::load::Load;
-use crate::plan::memory::{Machine, MemoryPlan, PlanSummary};
-use crate::plan::scheduler::{ByLane, Scheduler, Settings, Sharing};
-use crate::store::drives::source::Source;
+use crate::plan::memory::{MemoryPlan, PlanSummary};
+use crate::plan::scheduler::{ByLane, Scheduler, Settings};
 use crate::store::drives::{Derived, Drive, Drives, Install, Locations};
 use crate::store::experts::Experts;
-use crate::store::experts::Origin;
 use crate::store::states::{Keeping, StateStore};
 use crate::store::trunk::Trunk;
 use crate::text::{Codec, Vocabulary};
 
 /// How a benchmark models a drive.
 pub type MakeReader = fn(&Drive) -> Box<dyn Reader>;
-
-/// Makes the origin of an install that streams, given its directory.
-type Connect = fn(&Path, Source) -> Result<Box<dyn Origin>>;
-
-/// Of these options, only `spine` and `picture_tokens` change a result.
-#[derive(Clone)]
-pub struct Options {
-    pub spine: Precision,
-    /// A ceiling on the tokens of one picture.
-    pub picture_tokens: Option<usize>,
-    pub kernels: Kernels,
-    pub threads: usize,
-    pub reader: ReaderKind,
-    pub memory_bytes: Option<u64>,
-    pub device: DeviceChoice,
-    pub gpu_trials: Trials,
-    pub card_bytes: Option<u64>,
-    pub cache_bytes: Option<u64>,
-    pub pass_rows: Option<usize>,
-    pub keeping: Keeping,
-    pub sharing: Sharing,
-    /// The cap on saved states on disk.
-    pub states_bytes: u64,
-    pub drafts: DraftSettings,
-    pub connect: Option<Connect>,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            spine: Precision::default(),
-            picture_tokens: None,
-            kernels: Kernels::fastest(),
-            threads: std::thread::available_parallelism().map_or(1, usize::from),
-            reader: ReaderKind::default(),
-            memory_bytes: None,
-            // Tests name the card if they want it.
-            device: if cfg!(test) { DeviceChoice::Cpu } else { DeviceChoice::Auto },
-            gpu_trials: Trials::Here,
-            card_bytes: None,
-            cache_bytes: None,
-            pass_rows: None,
-            keeping: Keeping::Off,
-            sharing: Sharing::Alone,
-            states_bytes: 20_000_000_000,
-            drafts: DraftSettings::NONE,
-            connect: None,
-        }
-    }
-}
-
-impl Options {
-    /// The most memory that requests should take outside the engine.
-    pub fn share_for_requests(&self) -> usize {
-        let usable_bytes = system::memory().map_or(u64::MAX, |memory| memory.usable_bytes);
-        (self.memory_bytes.unwrap_or(u64::MAX).min(usable_bytes) / 8) as usize
-    }
-
-    /// What this machine could do with a short sequence.
-    pub fn forecast(&self, config: &Config, drives: usize) -> Result<(PlanSummary, Processor)> {
-        let (processor, card) =
-            device::choose(self, config, Arc::new(Cpu::new(self.kernels, self.threads)?))?;
-        Ok((
-            self.plan(config, drives, &processor, card, Load::LEAST)?.summary(Load::LEAST),
-            processor,
-        ))
-    }
-
-    pub(super) fn plan(
-        &self,
-        config: &Config,
-        drives: usize,
-        processor: &Processor,
-        card: Option<CardPlan>,
-        load: Load,
-    ) -> Result<MemoryPlan> {
-        let ceiling = self.memory_bytes;
-        let machine = Machine {
-            memory: memory_at_start(ceiling)?,
-            ceiling,
-            threads: self.threads,
-            drives,
-            card,
-            has_gpu: processor.cpu().gpu().is_some(),
-        };
-        let mut plan = MemoryPlan::new(config, self.spine, machine, load)?;
-        plan.most_cache_bytes = self.cache_bytes.map_or(usize::MAX, |bytes| bytes as usize);
-        Ok(plan)
-    }
-}
 
 /// What memory is planned for.
 #[derive(Clone, Copy)]
@@ -183,10 +88,18 @@ pub struct Opened {
     pub options: Options,
 }
 
+fn is_streaming(install: &Install) -> bool {
+    install.streams_from.is_some() && install.drives.missing().next().is_some()
+}
+
 impl Opened {
-    pub fn new(locations: &Locations, options: Options) -> Result<Self> {
+    pub fn new(locations: &Locations, mut options: Options) -> Result<Self> {
         let cpu = Arc::new(Cpu::new(options.kernels, options.threads)?);
         let install = cpu.install(|| Install::open(locations))?;
+        // A wrong draft would cost a download.
+        if is_streaming(&install) && !options.drafts.is_explicit {
+            options.drafts = DraftSettings::NONE;
+        }
         let checkpoint = &install.checkpoint;
         let vocabulary =
             Vocabulary::load(&checkpoint.meta_directory(), checkpoint.config.vocab_size)?;
@@ -350,8 +263,7 @@ impl Planned {
 
     /// Whether missing experts are fetched as they are needed.
     pub fn is_streaming(&self) -> bool {
-        let install = &self.opened.install;
-        install.streams_from.is_some() && install.drives.missing().next().is_some()
+        is_streaming(&self.opened.install)
     }
 
     pub fn has_dspark(&self) -> bool {
@@ -377,7 +289,6 @@ impl Planned {
         loading: impl Fn(f64) + Sync,
         reserving: impl Fn(f64) + Sync,
     ) -> Result<Engine> {
-        let is_streaming = self.is_streaming();
         let Self { opened, mut plan, drafters, purpose, make_reader } = self;
         let Purpose { load, rows: all_rows, .. } = purpose;
         let on_cpu = Processor::Cpu(Arc::clone(opened.processor.cpu()));
@@ -385,12 +296,7 @@ impl Planned {
         let Opened { install, vocabulary, vision, processor, options, .. } = opened;
         let config = &install.checkpoint.config;
         let most_rows = options.pass_rows.unwrap_or(usize::MAX);
-        // A wrong draft would cost a download.
-        let drafts = if is_streaming && !options.drafts.is_explicit {
-            &DraftSettings::NONE
-        } else {
-            &options.drafts
-        };
+        let drafts = &options.drafts;
         let speculator = Speculator::load(drafts, drafters, &processor, &vocabulary);
         plan.drafters = speculator.footprint();
         let rows = plan.widest_pass(load).min(most_rows).min(load.positions);

@@ -9,6 +9,7 @@ use anyhow::Result;
 
 use super::draft::Speculator;
 use super::{DeviceChoice, Engine, Totals};
+use crate::store::drives::cause_of;
 
 /// A card that fails more often is given up, since each try costs a loading and all prompts.
 const MOST_REOPENINGS: usize = 2;
@@ -52,7 +53,7 @@ impl Engine {
     fn load_again(&mut self, device: DeviceChoice) -> Result<()> {
         let card = self.runner.processor.shared_card().expect("it has failed");
         let failure = card.finish().expect_err("a failure stays").to_string();
-        let cause = failure.lines().next().unwrap_or_default().trim_end_matches('.');
+        let cause = cause_of(&failure);
         let place = if device == DeviceChoice::Cpu { " for the CPU" } else { "" };
         tracing::warn!("{cause}. Loading the model again{place}; no result changes");
         card.close();

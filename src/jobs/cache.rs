@@ -13,8 +13,9 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+use super::seal::{seal, unseal};
 use crate::documents::input::At;
-use crate::os::{checksum, sync_file};
+use crate::os::sync_file;
 
 const HEADING: &[u8] = b"millrace cache 1\n";
 
@@ -48,10 +49,8 @@ pub struct Cache {
 }
 
 fn parse(line: &[u8]) -> Option<(Key, &str)> {
-    let (sum, rest) = str::from_utf8(line).ok()?.strip_suffix('\n')?.split_once(' ')?;
-    let (key, json) = rest.split_once(' ')?;
-    let is_sound = u64::from_str_radix(sum, 16).ok()? == checksum(rest.as_bytes());
-    Some((Key::from_str_radix(key, 16).ok()?, json)).filter(|_| is_sound)
+    let (key, json) = unseal(line)?.split_once(' ')?;
+    Some((Key::from_str_radix(key, 16).ok()?, json))
 }
 
 impl Cache {
@@ -133,8 +132,7 @@ impl Cache {
                 absent.insert(file)
             }
         };
-        let rest = format!("{key:032x} {json}");
-        let line = format!("{:016x} {rest}\n", checksum(rest.as_bytes()));
+        let line = seal(&format!("{key:032x} {json}"));
         file.write_all_at(line.as_bytes(), self.bytes)?;
         self.offsets.insert(key, self.bytes);
         self.bytes += line.len() as u64;
@@ -151,6 +149,7 @@ mod tests {
     use std::fs;
 
     use super::*;
+    use crate::os::checksum;
 
     #[test]
     fn version_1_opens_and_a_cut_or_a_flipped_byte_costs_only_its_own_line() {

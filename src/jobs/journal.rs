@@ -17,9 +17,12 @@ use serde_json::{Value, json};
 
 use super::Progress;
 use super::cache::{Cache, Key};
+use super::seal::{seal, unseal};
 use crate::documents::input::At;
-use crate::os::{checksum, sync_directory_of, sync_file};
+use crate::os::{sync_directory_of, sync_file};
 
+/// The key of the number of items in the terms.
+const ITEMS: &str = "items";
 const VERSION: u64 = 1;
 const CHECKSUM_DIGITS: usize = 16;
 const REUSE_HINT: &str = " To keep the finished items that are unchanged, delete only the journal and run the same command.";
@@ -57,11 +60,7 @@ struct Entry<'a> {
 
 impl<'a> Entry<'a> {
     fn parse(line: &'a [u8]) -> Option<Self> {
-        let (sum, rest) = str::from_utf8(line).ok()?.strip_suffix('\n')?.split_once(' ')?;
-        if u64::from_str_radix(sum, 16).ok()? != checksum(rest.as_bytes()) {
-            return None;
-        }
-        let (kind, rest) = rest.split_once(' ')?;
+        let (kind, rest) = unseal(line)?.split_once(' ')?;
         let (item, json) = rest.split_once(' ')?;
         let kind = Kind::ALL.into_iter().find(|known| known.name() == kind);
         Some(Self { kind, item: item.parse().ok()?, json })
@@ -163,6 +162,8 @@ impl Journal {
         for (key, value) in terms.as_object().into_iter().flatten() {
             own[key] = value.clone();
         }
+        // The same input may be read as one row more or fewer, which would shift every result.
+        own[ITEMS] = journal.items.len().into();
         if !restarts {
             journal.load(&own)?;
         }
@@ -197,7 +198,11 @@ impl Journal {
                 .map_err(|error| crate::documents::input::unreadable(&path, error))
         };
         let mut end = read(&mut line)? as u64;
-        let found = parse_terms(&line).unwrap_or_default();
+        let mut found = parse_terms(&line).unwrap_or_default();
+        // A journal need not state the number.
+        if let Some(members) = found.as_object_mut() {
+            members.entry(ITEMS).or_insert_with(|| terms[ITEMS].clone());
+        }
         if found != *terms {
             let has_work = read(&mut line)? > 0;
             anyhow::ensure!(
@@ -241,8 +246,7 @@ impl Journal {
     }
 
     fn append(&mut self, kind: Kind, item: usize, json: &str) -> Result<()> {
-        let rest = format!("{} {item} {json}", kind.name());
-        let line = format!("{:016x} {rest}\n", checksum(rest.as_bytes()));
+        let line = seal(&format!("{} {item} {json}", kind.name()));
         self.file
             .write_all_at(line.as_bytes(), self.bytes)
             .map_err(|error| self.cannot_write(error))?;
@@ -376,6 +380,18 @@ mod tests {
                 [None, Some(Err("\"five\"".into()))]
             );
         }
+    }
+
+    #[test]
+    fn work_on_another_number_of_items_is_refused_if_the_journal_states_it() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("journal");
+        written(&path);
+        let open = |items| Journal::open(&path, &json!({ "weights": "a" }), items, false);
+        assert!(open(5..9).err().unwrap().to_string().contains("other settings"));
+        let lines = [r#"terms 0 {"millrace_journal":1,"weights":"a"}"#, "done 6 6"];
+        fs::write(&path, lines.map(seal).concat()).unwrap();
+        assert_eq!(open(5..9).unwrap().result(6).unwrap(), Some(Ok("6".into())));
     }
 
     #[test]

@@ -11,6 +11,7 @@ pub mod papers;
 mod receipt;
 mod replies;
 pub mod review;
+mod seal;
 
 use std::io::Write;
 use std::ops::Range;

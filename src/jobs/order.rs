@@ -15,7 +15,7 @@ use crate::documents::table::Table;
 use crate::documents::unpack::Options;
 use crate::text::{Codec, Effort};
 
-/// A CSV keeps its input's delimiter. The results can still be written in any format.
+/// A CSV keeps its input's semicolons. The results can still be written in any format.
 const OUTPUT: &str = "results.csv";
 const PREVIEW_ROWS: usize = 5;
 const USUAL_MARGIN: f32 = 0.5;

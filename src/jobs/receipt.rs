@@ -97,6 +97,9 @@ impl Destination {
     pub fn finished(&self, job: &dyn Job) -> Option<usize> {
         let mut receipt = self.read_receipt()?;
         let failed = receipt["failed"].as_u64()? as usize;
+        if receipt["items"] != job.items().len() {
+            return None;
+        }
         let results_sha256 = receipt["results_sha256"].take();
         let members = receipt.as_object_mut()?;
         for outcome in ["header_bytes", "results_sha256", "items", "failed", "version"] {

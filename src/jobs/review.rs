@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::order::Order;
 use super::{Journal, Tabular};
 use crate::documents::output::{Cell, Format, Line, Writer};
-use crate::os::{sync_directory_of, write_atomically};
+use crate::os::{sync_directory_of, write_atomically, write_durably};
 
 const VERSION: u64 = 1;
 const ROWS: &str = "rows.jsonl";
@@ -150,12 +150,8 @@ impl Review {
             }
             None => corrections.rows.remove(&number),
         };
-        let path = self.0.join(CORRECTIONS);
-        let text = serde_json::to_vec(&corrections)?;
-        write_atomically(&path, |out| out.write_all(&text))
-            .context("cannot store the correction")?;
-        sync_directory_of(&path);
-        Ok(())
+        write_durably(&self.0.join(CORRECTIONS), &serde_json::to_vec(&corrections)?)
+            .context("cannot store the correction")
     }
 
     /// The job's table with the corrections in it, and a last column that tells which rows were checked.

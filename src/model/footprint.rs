@@ -3,7 +3,7 @@
 use super::kda;
 use crate::checkpoint::Config;
 use crate::checkpoint::tensors::{self, Role, Tensor};
-use crate::compute::{KernelShape, Precision, Widths};
+use crate::compute::{KernelShape, Precision, SEGMENT_ENTRIES, Widths};
 
 /// The precision at which a tensor is held as a matrix, if it is one.
 pub fn matrix_precision(tensor: &Tensor, spine: Precision) -> Option<Precision> {
@@ -50,6 +50,13 @@ pub fn loading_bytes(config: &Config) -> usize {
     3 * elements * size_of::<f32>()
 }
 
+/// The widths of a layer's attention entries and of its index keys; 0 where it has none.
+pub(super) fn history_widths(config: &Config, layer: usize) -> [usize; 2] {
+    let entry =
+        if config.is_mla(layer) { config.kv_lora_rank + config.qk_rope_head_dim } else { 0 };
+    [entry, config.indexer(layer).map_or(0, |indexer| indexer.index_head_dim)]
+}
+
 /// The state of one sequence that has reached `positions`.
 pub fn sequence_bytes(config: &Config, positions: usize) -> usize {
     let shape = kda::shape(config);
@@ -57,9 +64,8 @@ pub fn sequence_bytes(config: &Config, positions: usize) -> usize {
         if !config.is_mla(layer) {
             return shape.heads * shape.state_per_head();
         }
-        let index_key = config.indexer(layer).map_or(0, |indexer| indexer.index_head_dim);
         // The newest part of a history has room to grow.
-        (positions + 64) * (config.kv_lora_rank + config.qk_rope_head_dim + index_key)
+        (positions + SEGMENT_ENTRIES) * history_widths(config, layer).iter().sum::<usize>()
     };
     (0..config.num_hidden_layers).map(floats).sum::<usize>() * size_of::<f32>()
 }
@@ -85,7 +91,7 @@ pub fn draft_copy_bytes(config: &Config, drafts: usize) -> usize {
 
 /// The part of a sequence's state that does not grow: its KDA states.
 pub fn delta_bytes(config: &Config) -> usize {
-    sequence_bytes(config, 0) - 64 * position_bytes(config)
+    sequence_bytes(config, 0) - SEGMENT_ENTRIES * position_bytes(config)
 }
 
 /// The tiles that the layers make, each width as often as it is alive at once.

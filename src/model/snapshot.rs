@@ -3,16 +3,10 @@
 use std::io;
 use std::ops::Range;
 
+use super::footprint::history_widths;
 use super::{Sequence, footprint, kda};
 use crate::checkpoint::Config;
 use crate::compute::Device;
-
-/// The widths of a layer's attention entries and of its index keys; 0 where it has none.
-fn history_widths(config: &Config, layer: usize) -> [usize; 2] {
-    let entry =
-        if config.is_mla(layer) { config.kv_lora_rank + config.qk_rope_head_dim } else { 0 };
-    [entry, config.indexer(layer).map_or(0, |indexer| indexer.index_head_dim)]
-}
 
 /// Both directions go layer by layer, so that no second copy of a whole state is ever held.
 impl<D: Device> Sequence<D> {

@@ -22,6 +22,13 @@ pub fn write_atomically(
     write_checked(path, fill, |_| Ok(()))
 }
 
+/// As [`write_atomically`], and the new name outlasts a power cut too.
+pub fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    write_atomically(path, |out| out.write_all(bytes))?;
+    super::sync_directory_of(path);
+    Ok(())
+}
+
 /// As [`write_atomically`], but `check` may read the flushed file back and stop the rename.
 pub fn write_checked(
     path: &Path,

@@ -63,8 +63,9 @@ pub fn detect_encoding(mut text: impl BufRead) -> io::Result<&'static Encoding> 
 
 /// The detector takes a ledger's `£12` for the Polish `Ł12`, though no word goes on with a digit.
 fn hide_pound_signs(line: &mut [u8]) {
-    for at in 1..line.len() {
-        if let [..=0x3f, 0xa3, b'0'..=b'9', ..] = line[at - 1..] {
+    for at in 0..line.len() {
+        let starts_word = at == 0 || line[at - 1] <= 0x3f;
+        if starts_word && matches!(line[at..], [0xa3, b'0'..=b'9', ..]) {
             line[at] = b'$';
         }
     }
@@ -125,6 +126,7 @@ mod tests {
         let exports = [
             (WINDOWS_1252, "memo\nCafé"),
             (WINDOWS_1252, "Day,Item,Paid\n1,Taxi,£12.50\n"),
+            (WINDOWS_1252, "Paid,Item\n£12.50,Taxi\n"),
             (WINDOWS_1252, "Tag;Text;Betrag\n1;Büromiete für März;900 €\n"),
             (WINDOWS_1252, "jour;libellé\n1;Déjeuner à la crêperie, deuxième étage\n"),
             (WINDOWS_1252, "memo\nClient’s lunch – “Le Pont”\n"),

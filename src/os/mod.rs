@@ -34,6 +34,7 @@ use macos as platform;
 
 pub use atomic::{
     create_private_dir, new_part, remove_abandoned_parts, write_atomically, write_checked,
+    write_durably,
 };
 pub use awake::Awake;
 pub use descriptors::is_out_of_descriptors;

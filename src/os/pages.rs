@@ -81,7 +81,7 @@ impl Pages {
         Ok(sizes.iter().map(part).collect())
     }
 
-    /// Makes the system supply every page now instead of at its first use.
+    /// Makes the system supply every page now instead of at its first use. It overwrites a byte of each.
     pub fn touch(&mut self) {
         for byte in self.iter_mut().step_by(super::ALIGNMENT) {
             *byte = 0;

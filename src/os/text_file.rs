@@ -6,6 +6,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use encoding_rs::ISO_2022_JP;
 
 use super::encoding::{Encoding, choose_encoding, detect_encoding, undecodable};
 use super::system::show_bytes;
@@ -45,7 +46,9 @@ impl TextReader {
             show_bytes(self.largest_bytes)
         );
         let is_utf8 = !bytes.contains(&0) && str::from_utf8(&bytes).is_ok();
-        let stated = self.encoding.filter(|_| !is_utf8);
+        // ISO-2022-JP has only 7 bits, so its escapes are all that tells it from UTF-8.
+        let has_escapes = |stated| stated == ISO_2022_JP && bytes.contains(&0x1b);
+        let stated = self.encoding.filter(|&stated| !is_utf8 || has_escapes(stated));
         let encoding = choose_encoding(&bytes, stated, detect_encoding(&*bytes)?, name)?;
         let (text, is_malformed) = encoding.decode_with_bom_removal(&bytes);
         // In UTF-16 the only fault is half a surrogate pair, which becomes U+FFFD.
@@ -94,6 +97,10 @@ mod tests {
     fn a_stated_encoding_is_used() {
         let reader = TextReader { largest_bytes: 9, encoding: Some(encoding_rs::WINDOWS_1251) };
         assert_eq!(reader.stream(&b"caf\xe9"[..], &"it").unwrap(), "cafй");
+        let reader = TextReader { largest_bytes: 99, encoding: Some(ISO_2022_JP) };
+        for bytes in [&*ISO_2022_JP.encode("家賃").0, "家賃".as_bytes()] {
+            assert_eq!(reader.stream(bytes, &"it").unwrap(), "家賃");
+        }
     }
 
     #[test]

@@ -48,7 +48,7 @@ use connections::{Connection, Connections};
 pub use conversations::Conversations;
 use error::ApiError;
 use in_flight::InFlight;
-pub use in_flight::RequestLimits as JobLimits;
+pub use in_flight::RequestLimits;
 pub use jobs::Jobs;
 pub use machine::Machine;
 pub use responses::Responses;
@@ -65,7 +65,7 @@ pub struct Settings {
     pub is_demo: bool,
     pub access: Access,
     pub bodies: Bodies,
-    pub limits: JobLimits,
+    pub limits: RequestLimits,
     pub batches: Batches,
     pub responses: Responses,
     pub conversations: Conversations,

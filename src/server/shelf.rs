@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 use std::time::SystemTime;
 
-use crate::os::{create_private_dir, remove_abandoned_parts, sync_directory_of, write_atomically};
+use crate::os::{create_private_dir, remove_abandoned_parts, write_durably};
 
 pub struct Shelf {
     directory: Option<PathBuf>,
@@ -75,9 +75,7 @@ impl Shelf {
         if let Some((directory, path)) = self.directory.as_ref().zip(self.path(name)) {
             // The directory may have been erased while we ran.
             create_private_dir(directory)?;
-            write_atomically(&path, |out| out.write_all(bytes))?;
-            sync_directory_of(&path);
-            return Ok(());
+            return write_durably(&path, bytes);
         }
         let mut held = self.held();
         let others: usize = held.iter().filter(|it| it.name != name).map(|it| it.bytes.len()).sum();

@@ -15,6 +15,10 @@ fn weights_that_synth_did_not_make_are_never_overwritten() {
     fs::remove_file(fixture.path("model/millrace-synth.json")).unwrap();
     fs::write(fixture.shard(1), &first).unwrap();
     assert_refused(&mut again, "did not make", "empty directory");
+    fs::create_dir(fixture.path("begun")).unwrap();
+    fs::write(fixture.path("begun/tiktoken.model"), "real").unwrap();
+    let words = ["synth", "--preset", "tiny", "begun"];
+    assert_refused(fixture.millrace().args(words), "did not make", "empty directory");
     assert_eq!(fs::read(fixture.shard(1)).unwrap(), first);
 }
 

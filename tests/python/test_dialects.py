@@ -186,6 +186,28 @@ def test_a_deferred_tool_joins_where_it_is_found_and_leaves_the_opening_alone(se
     assert server.call("/v1/messages/count_tokens", forced | {"messages": history[:1]})[0] == 400
 
 
+def test_the_assistants_messages_in_a_row_are_one_turn(server):
+    uses = [{"type": "tool_use", "id": id, "name": "get_balance", "input": {}} for id in "ab"]
+    results = user([{"type": "tool_result", "tool_use_id": id, "content": "5"} for id in "ab"])
+
+    def count(*turns):
+        messages = [user("Go."), *({"role": "assistant", "content": it} for it in turns), results]
+        return server.call("/v1/messages/count_tokens", {"messages": messages})[:2]
+
+    assert count(uses[:1], uses[1:]) == count(uses) and count(uses)[0] == 200
+
+
+def test_a_tool_that_is_not_allowed_is_hidden_wherever_it_was_declared(server):
+    def count(*names):
+        tools = [{"type": "function", "name": name, "parameters": {}} for name in names]
+        items = [{"type": "additional_tools", "role": "developer", "tools": tools}, user("Go.")]
+        choice = {"type": "allowed_tools", "mode": "auto", "tools": tools[:1]}
+        body = {"input": items, "tool_choice": choice}
+        return server.call("/v1/responses/input_tokens", body)[1]["input_tokens"]
+
+    assert count("read", "erase") == count("read")
+
+
 @both_ways
 def test_namespaces_and_custom_tools_come_back_as_they_were_declared(server, streams):
     parameters = {"type": "object", "properties": {}}

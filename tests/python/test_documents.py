@@ -361,6 +361,9 @@ def test_a_schema_gives_lists_and_a_value_that_is_not_in_the_text_is_marked(do, 
     keys = ["lines", "due", "found_lines", "found_due", "review", "error"]
     assert [row[key] for key in keys] == [["Gearbox"], None, False, None, True, None]
     assert ".jsonl" in do(*words, "--output=out.xlsx", status=1).stderr
+    schema["properties"] = dict(reversed(properties.items()))
+    again = do(*words, "--output=out.jsonl", files={"s.json": json.dumps(schema).encode()})
+    assert "already complete" not in again.stderr
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared")

@@ -152,6 +152,11 @@ def test_a_chat_changes_its_sampling_and_saves_markdown(reader):
         assert cause in reader.run("millrace chat --demo", line, status=1)
 
 
+def test_a_message_that_is_taken_back_is_not_kept(reader):
+    reader.run("millrace chat --model-root demo", "Who are you?\nTaxi\n/undo\n")
+    assert "loaded 2 messages" in reader.run("millrace chat --model-root demo", "/load\n")
+
+
 def test_each_unit_starts_a_server_with_its_settings(reader):
     unit = configparser.ConfigParser(interpolation=None)
     unit.read(ROOT / "packaging/millrace.service")

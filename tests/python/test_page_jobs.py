@@ -152,6 +152,11 @@ def test_a_slow_job_is_paused_resumed_after_a_kill_and_cancelled(serve, page, tm
     server.kill()
     server = serve(*flags, port=server.port)
     wait_until(lambda: job()["done"] > paused["done"])
+    done = job()["done"]
+    server.stop()
+    server = serve("--spine=bf16", port=server.port)
+    expect(page.locator("#jobs")).to_contain_text("another --spine")
+    assert job()["reviewable"] >= done and "--restart" not in job()["error"]
     press(page, "Cancel")
     press(page, "Cancel it")
     expect(page.locator("#standing")).to_contain_text("Cancelled:")

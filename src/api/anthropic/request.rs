@@ -170,8 +170,15 @@ impl Transcript {
         let given = message
             .content
             .ok_or_else(|| invalid(format!("{field}.content"), "is missing or null."))?;
-        let before = self.messages.len();
         let mut content = Vec::new();
+        // The API takes the assistant's messages in a row as one turn.
+        let is_assistant = |role: &Role| matches!(role, Role::Assistant(_));
+        if let Some(last) =
+            self.messages.pop_if(|last| is_assistant(&last.role) && is_assistant(&role))
+        {
+            (role, content) = (last.role, last.content);
+        }
+        let before = self.messages.len();
         for (place, block) in blocks(given).into_iter().enumerate() {
             let field = format!("{field}.content[{place}]");
             match (block, &mut role) {

@@ -47,9 +47,15 @@ pub fn conversation(body: &Value, usual_effort: Effort) -> Result<Conversation> 
     messages.extend(Transcript::read(&body["input"])?);
     ensure!(!messages.is_empty(), invalid("input", "is missing or empty."));
     let mut tools = Toolset::read(&body["tools"], "tools")?.declarations;
+    let added = messages.iter_mut().filter_map(|message| match &mut message.role {
+        Role::Tools(added) => Some(added),
+        _ => None,
+    });
+    let tool_choice = choice(&body["tool_choice"], added.chain([&mut tools]))?;
+    messages.retain(|message| !matches!(&message.role, Role::Tools(added) if added.is_empty()));
     let conversation = Conversation {
         messages,
-        tool_choice: choice(&body["tool_choice"], &mut tools)?,
+        tool_choice,
         tools,
         one_call_only: fields.parallel_tool_calls == Some(Flag(false)),
         format: tools::flat_format(&fields.text.0.format, "text.format")?,

@@ -119,8 +119,11 @@ fn chosen_name(tool: &Value) -> Option<String> {
     Some(flat_name(tool["namespace"].as_str(), tool["name"].as_str()?))
 }
 
-/// A list of allowed tools takes the others out of `declarations`.
-pub fn choice(choice: &Value, declarations: &mut Vec<Value>) -> Result<ToolChoice> {
+/// A list of allowed tools takes the others out of each of `toolsets`.
+pub fn choice<'a>(
+    choice: &Value,
+    toolsets: impl Iterator<Item = &'a mut Vec<Value>>,
+) -> Result<ToolChoice> {
     let refusal =
         || invalid("tool_choice", "must be auto, none, required, one function or allowed_tools.");
     match (choice.as_str(), choice["type"].as_str()) {
@@ -135,7 +138,9 @@ pub fn choice(choice: &Value, declarations: &mut Vec<Value>) -> Result<ToolChoic
             let listed = choice["tools"].as_array().ok_or_else(refusal)?;
             let allowed = HashSet::<String>::from_iter(listed.iter().filter_map(chosen_name));
             let is_allowed = |name: &str| allowed.contains(name);
-            declarations.retain(|tool| tool["function"]["name"].as_str().is_some_and(is_allowed));
+            for tools in toolsets {
+                tools.retain(|tool| tool["function"]["name"].as_str().is_some_and(is_allowed));
+            }
             Ok(if choice["mode"] == "required" { ToolChoice::Required } else { ToolChoice::Auto })
         }
         _ => Err(refusal()),

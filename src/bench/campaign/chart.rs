@@ -4,8 +4,8 @@ use anyhow::Result;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::figures::Summary;
 use super::report::figure;
+use super::summary::Summary;
 
 /// Each one's file, title and metric.
 pub const CHARTS: [(&str, &str, &str); 2] = [

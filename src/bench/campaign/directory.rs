@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use anyhow::{Result, anyhow, ensure};
 
-use crate::os::{checksum, create_private_dir, write_atomically};
+use crate::os::{checksum, create_private_dir, keep_aside, write_atomically};
 
 pub struct Directory {
     path: PathBuf,
@@ -38,12 +38,7 @@ impl Directory {
         let path = self.path.join(name);
         let failed = |error| cannot_write(&path, &error);
         if path.symlink_metadata().is_ok() && !self.is_ours(name) {
-            let kept = keep_aside(&path).map_err(failed)?;
-            tracing::warn!(
-                "{} is not as this benchmark wrote it, so it is kept as {}",
-                path.display(),
-                kept.display()
-            );
+            keep_aside(&path, "is not as this benchmark wrote it").map_err(failed)?;
         }
         write_atomically(&path, |out| out.write_all(text.as_bytes())).map_err(failed)?;
         self.written.borrow_mut().insert(name.into(), checksum(text.as_bytes()));
@@ -59,15 +54,6 @@ impl Directory {
         let Ok(content) = fs::read(self.path.join(name)) else { return false };
         self.written.borrow().get(name) == Some(&checksum(&content))
     }
-}
-
-/// Renames `summary.md` to the first free one of `summary.kept-1.md`, `summary.kept-2.md` and so on.
-fn keep_aside(path: &Path) -> io::Result<PathBuf> {
-    let extension = path.extension().unwrap_or_default().display();
-    let mut names = (1..).map(|number| path.with_extension(format!("kept-{number}.{extension}")));
-    let kept = names.find(|name| name.symlink_metadata().is_err()).expect("the names never end");
-    fs::rename(path, &kept)?;
-    Ok(kept)
 }
 
 pub fn cannot_write(path: &Path, error: &io::Error) -> anyhow::Error {

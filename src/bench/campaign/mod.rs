@@ -6,6 +6,7 @@ mod directory;
 pub mod divergence;
 mod figures;
 mod report;
+mod summary;
 mod trial;
 pub mod workloads;
 
@@ -20,7 +21,7 @@ use serde_json::{Value, json};
 pub use directory::Directory;
 use divergence::Divergence;
 pub use figures::Record;
-use figures::Summary;
+use summary::Summary;
 use workloads::Workload;
 
 const SCHEMA: &str = "deltafin.benchmark.v1";

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::figures::{Config, Spread, Summary};
+use super::summary::{Config, Spread, Summary};
 
 /// A heading, a metric, and the factor by which it is shown.
 type Column = (&'static str, &'static str, f64);

@@ -158,9 +158,12 @@ impl Synth {
             .filter(|entry| entry.path().extension().is_some_and(|end| end == "safetensors"));
         let old: Vec<PathBuf> =
             shards.chain(list(RESIDENT)).chain(list(EXPERTS)).map(|entry| entry.path()).collect();
+        // A download brings the small files first.
+        let has_model =
+            !old.is_empty() || meta_directory(directory).join("tiktoken.model").exists();
         ensure!(
-            old.is_empty() || directory.join(MARKER).exists(),
-            "{} already holds weights that `millrace synth` did not make.\nChoose a new or empty directory.",
+            !has_model || directory.join(MARKER).exists(),
+            "{} already holds a model's files that `millrace synth` did not make.\nChoose a new or empty directory.",
             directory.display()
         );
         let reclaimed: u64 = old.iter().flat_map(fs::metadata).map(|metadata| metadata.len()).sum();

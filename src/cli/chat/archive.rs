@@ -10,7 +10,7 @@ use std::time::SystemTime;
 use jiff::Timestamp;
 
 use super::transcript::Version;
-use crate::os::{is_same_file, remove_abandoned_parts, sync_directory_of, write_atomically};
+use crate::os::{is_same_file, remove_abandoned_parts, write_durably};
 
 /// A link to the conversation that was kept last, for scripts.
 const LATEST: &str = "last.json";
@@ -82,8 +82,7 @@ impl Archive {
         let _ = lock.lock();
         let own = self.current.as_ref().filter(|current| current.is_unchanged());
         let path = own.map_or_else(|| self.new_path(), |own| own.path.clone());
-        write_atomically(&path, |out| out.write_all(transcript.as_bytes()))?;
-        sync_directory_of(&path);
+        write_durably(&path, transcript.as_bytes())?;
         self.current = Some(Version::new(&path, transcript.as_bytes()));
         // The link is a convenience, and some filesystems have none.
         let _ = self.link_as_latest(&path);

@@ -58,6 +58,9 @@ impl Chat<'_> {
                     ..usize::from(has_system),
                     (text != "off").then(|| Message::new(Role::System, text)),
                 );
+                if last_question().is_ok() {
+                    self.keep();
+                }
                 format!(
                     "the system prompt is {}{}",
                     if text == "off" { "removed" } else { "set" },
@@ -91,6 +94,7 @@ impl Chat<'_> {
             }
             ("undo", _) => {
                 messages.truncate(last_question()?);
+                self.keep();
                 "your last message is taken back".into()
             }
             ("reset" | "clear" | "new", _) => {

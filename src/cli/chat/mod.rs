@@ -16,7 +16,7 @@ use anyhow::{Result, bail};
 
 use super::document_flags::DocumentFlags;
 use super::interrupt::{ChatSignals, INTERRUPTED};
-use super::model_flags::load;
+use super::loading::load;
 use super::printer::Printer;
 use super::reply_flags::ReplyFlags;
 use super::report::rate;

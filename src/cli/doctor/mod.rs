@@ -11,8 +11,10 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::model_flags::{LocationFlags, load, usual_options, write_demo};
-use super::setup::{NetworkFlags, resolve, usual_root};
+use super::loading::load;
+use super::model_flags::{LocationFlags, usual_options, write_demo};
+use super::network::{NetworkFlags, resolve};
+use super::setup::usual_root;
 use super::terminal::show;
 use crate::bench::forecast::is_worth_modelling;
 use crate::checkpoint::{locate, synth};

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 
 use super::Findings;
-use crate::cli::setup::byte_progress;
+use crate::cli::network::byte_progress;
 use crate::setup::copier::{Chore, carry_out};
 use crate::setup::download::{Check, Fetcher, ShardMap, hash_file, record_checksums};
 use crate::store::drives::source::SMALL_FILES;

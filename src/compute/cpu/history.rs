@@ -4,8 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-/// The most entries in a segment. It bounds the spare capacity, and the copy when one grows.
-const SEGMENT_ENTRIES: usize = 64;
+use crate::compute::SEGMENT_ENTRIES;
 
 #[derive(Clone, Default)]
 pub struct History {
@@ -69,10 +68,6 @@ impl History {
             }
         }
         self.positions = positions;
-    }
-
-    pub fn positions(&self) -> usize {
-        self.positions
     }
 
     pub fn width(&self) -> usize {
@@ -161,7 +156,7 @@ mod tests {
             let fork = history.clone();
             history.truncate(cut.into());
             push_all(&mut history, 1000..1070);
-            let all = Vec::from_iter(0..history.positions());
+            let all = Vec::from_iter(0..history.positions);
             assert_eq!(
                 firsts(&history, &all),
                 Vec::from_iter((0..cut).chain(1000..1070).map(f32::from))

@@ -281,11 +281,6 @@ impl Device for Cpu {
         })
     }
 
-    fn linear(&self, weights: &Matrix, x: &Rows) -> Rows {
-        let [out] = self.linear_each([weights], x);
-        out
-    }
-
     fn linear_each<const N: usize>(&self, weights: [&Matrix; N], x: &Rows) -> [Rows; N] {
         let on_cpu = || weights.map(|weights| self.trunk_product(weights, x, 1));
         self.trunk_products_on_gpu(weights, x).unwrap_or_else(on_cpu)

@@ -52,9 +52,7 @@ impl Tables {
         // Every head would read spilled entries over the bus again.
         let mut copies = HashMap::new();
         for memory in pasts.chunk_by(is_same_sequence).flat_map(|rows| spilled(&rows[0])) {
-            copies
-                .entry(Arc::as_ptr(memory))
-                .or_insert_with(|| memory.on_card(memory.float_count()));
+            copies.entry(Arc::as_ptr(memory)).or_insert_with(|| memory.on_card());
         }
         let mut segments = Vec::<[u64; 2]>::new();
         let mut listed = HashMap::new();

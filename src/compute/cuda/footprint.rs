@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::linear::{GROUP, TERM_BLOCK_BYTES};
 use super::{MOST_PARTS, TILE_ROWS, attention, experts, transfer};
-use crate::compute::{BLOCK, CardProfile, KernelShape, LOGIT_ROWS, SPAN, Widths};
+use crate::compute::{BLOCK, CardProfile, KernelShape, LOGIT_ROWS, SEGMENT_ENTRIES, SPAN, Widths};
 
 /// The kernels' limits, as in `source/`.
 const WIDEST_HEAD: usize = 128;
@@ -56,6 +56,6 @@ fn scratch_bytes(widths: &Widths, rows: usize, positions: usize) -> usize {
 
 fn spill_bytes(widths: &Widths, positions: usize, other_bytes: usize) -> usize {
     let width: usize = widths.attention.iter().map(|[_, width]| width).sum();
-    let history_bytes = (positions + 64) * width * size_of::<f32>();
+    let history_bytes = (positions + SEGMENT_ENTRIES) * width * size_of::<f32>();
     history_bytes.max(attention::COPIED_BYTES.min(history_bytes.saturating_add(other_bytes)))
 }

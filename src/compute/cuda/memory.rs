@@ -209,8 +209,9 @@ impl Memory {
         self.updating(0..count, |to| self.driver.copy_rows((from, 0), (to, 0), 1, count));
     }
 
-    /// A copy of its first `count` values that is on the card.
-    pub fn on_card(&self, count: usize) -> Self {
+    /// A copy that is on the card.
+    pub fn on_card(&self) -> Self {
+        let count = self.float_count();
         if let Kind::Pageable(pages) = &self.kind {
             let pages = pages.lock().expect("no holder panics");
             return Self::holding(&self.driver, &pages.view::<f32>()[..count]);

@@ -212,10 +212,6 @@ impl Device for Card {
         out
     }
 
-    fn linear(&self, weights: &Weights, x: &Rows) -> Rows {
-        self.linear_by_head(weights, x, 1)
-    }
-
     fn linear_each<const N: usize>(&self, weights: [&Weights; N], x: &Rows) -> [Rows; N] {
         self.trunk_products(weights, x, 1)
     }
@@ -346,7 +342,7 @@ impl Device for Card {
     }
 
     fn export_delta(&self, state: &DeltaState) -> Result<Vec<f32>> {
-        state.0.on_card(state.0.float_count()).read()
+        state.0.on_card().read()
     }
 
     fn import_delta(&self, values: Vec<f32>) -> DeltaState {

@@ -7,9 +7,7 @@ use std::sync::Arc;
 use super::driver::Driver;
 use super::memory::Memory;
 use super::rows::Rows;
-
-/// The least room in a lasting segment. A spilled one is pinned, which is too slow to do for each token.
-const SEGMENT_ENTRIES: usize = 64;
+use crate::compute::SEGMENT_ENTRIES;
 
 pub struct DeltaState(pub(super) Memory);
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Card;
 use super::driver::{Event, Queue, arguments};
 use super::memory::Memory;
-use crate::compute::formats::{BLOCK, PANEL};
+use crate::compute::formats::{BLOCK, MOST_RUNS, PANEL};
 use crate::compute::{Expert, Mxfp4Runs};
 
 /// Experts on the bus at once: enough that it never waits for the host's thread.
@@ -13,8 +13,6 @@ pub const TRANSFERS_IN_FLIGHT: usize = 6;
 /// Staging buffers that stay idle between two uses, so that a copy need not wait for the kernel
 /// that empties one.
 pub const IDLE_STAGING_BUFFERS: usize = 4;
-/// The most runs of codes in a matrix, as in `source/packing.cuh`.
-const MOST_RUNS: usize = 20;
 
 /// The room for an expert and for the gaps between its pieces, which are copied along with them. One long copy
 /// is a third faster than a copy for each piece.

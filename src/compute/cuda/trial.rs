@@ -1,4 +1,4 @@
-//! Runs every kernel on the card and on the CPU, and compares the bits. The driver compiles the kernels
+//! Runs each of the model's kernels on the card and on the CPU, and compares the bits. The driver compiles the kernels
 //! anew for each card, and nothing else would notice if it got one wrong.
 
 use anyhow::{Result, ensure};
@@ -7,12 +7,11 @@ use super::Card;
 use super::linear::LEAST_TILED_ROWS;
 use crate::compute::random::Random;
 use crate::compute::testing::MadeUpExpert;
+use crate::compute::testing::SITU;
 use crate::compute::{
     Accelerator, Assignment, DeltaInputs, DeltaShape, DeltaWeights, Device, ExpertWork, Held,
-    IndexQueries, Kernels, Matrix, Past, Precision, Queries, Router, Routing, Situ, VisionOps,
+    IndexQueries, Kernels, Matrix, Past, Precision, Queries, Router, Routing, VisionOps,
 };
-
-const SITU: Situ = Situ { gate_beta: 4.0, up_beta: 25.0 };
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sizes {

@@ -15,6 +15,8 @@ pub use terms::{Term, Terms};
 
 /// Weight rows in a panel.
 pub const PANEL: usize = 32;
+/// The most runs of codes in a matrix, as in `cuda/source/packing.cuh`. It keeps an expert of any size under 64 pieces.
+pub const MOST_RUNS: usize = 20;
 /// Columns that share a scale.
 pub const BLOCK: usize = 32;
 /// A block is multiplied as this many groups of four columns.

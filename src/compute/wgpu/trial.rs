@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::{Gpu, Kernel, Kind, Reach};
 use crate::compute::random::Random;
+use crate::compute::testing::SITU;
 use crate::compute::testing::{MadeUpExpert, packed};
-use crate::compute::{Assignment, Cpu, Device, ExpertWork, Held, Matrix, Precision, Situ};
+use crate::compute::{Assignment, Cpu, Device, ExpertWork, Held, Matrix, Precision};
 
 /// The rows that are timed: of a tile of the trunk, and of one expert.
 const TRUNK_ROWS: [usize; 4] = [17, 32, 64, 128];
 const EXPERT_ROWS: [usize; 3] = [4, 16, 64];
-const SITU: Situ = Situ { gate_beta: 4.0, up_beta: 25.0 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

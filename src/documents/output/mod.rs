@@ -8,6 +8,7 @@ use std::borrow::Cow;
 use std::io::Write;
 use std::path::Path;
 
+use super::sheet::{MOST_COLUMNS, MOST_ROWS};
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -104,7 +105,7 @@ pub struct Writer {
 impl Writer {
     /// Refuses before the work what could not be written after it.
     pub fn check_room(&self, rows: usize) -> Result<()> {
-        let fits = rows < workbook::MOST_ROWS && self.columns.len() <= workbook::MOST_COLUMNS;
+        let fits = rows < MOST_ROWS && self.columns.len() <= MOST_COLUMNS;
         ensure!(
             fits || self.format != Format::Workbook,
             "a workbook cannot hold {rows} rows of {} columns.\nEnd the name of --output in .csv, or use --shard.",

@@ -10,9 +10,6 @@ use rust_xlsxwriter::{
 
 use super::{Cell, Line, Writer};
 
-/// A spreadsheet's own limits.
-pub const MOST_ROWS: usize = 1 << 20;
-pub const MOST_COLUMNS: usize = 1 << 14;
 const LONGEST_TEXT: usize = 32_767;
 const MOST_DIGITS: usize = 15;
 

@@ -6,10 +6,7 @@ use anyhow::{Result, anyhow};
 use super::values::Kind;
 use crate::documents::Input;
 use crate::documents::input::{BadLine, LONGEST_LINE_BYTES, RawLine};
-use crate::documents::sheet::Type;
-
-/// As many cells as a spreadsheet's row holds.
-const MOST_CELLS: usize = 16_384;
+use crate::documents::sheet::{MOST_COLUMNS, Type};
 
 pub struct Record {
     pub line: usize,
@@ -71,8 +68,8 @@ impl<Lines: Iterator<Item = Result<RawLine>>> Splitter<'_, Lines> {
             let (cell, end) = self.cell(&mut pending, start)?;
             cells.push(cell);
             start = end + 1;
-            if cells.len() > MOST_CELLS {
-                let cause = format!("has more than {MOST_CELLS} cells.\nKeep those that matter.");
+            if cells.len() > MOST_COLUMNS {
+                let cause = format!("has more than {MOST_COLUMNS} cells.\nKeep those that matter.");
                 return Err(self.refusal(number, &cause));
             }
         }

@@ -11,11 +11,9 @@ use calamine::{
 };
 
 use super::{Archive, Output, SAVE_AS_KNOWN, damaged, locked, no_room};
-use crate::documents::sheet::{Filled, Sheet, Type};
+use crate::documents::sheet::{Filled, MOST_COLUMNS, MOST_ROWS, Sheet, Type};
 
-/// A spreadsheet's own limits, and the cells that the used rows and columns may span.
-const MOST_ROWS: usize = 1 << 20;
-const MOST_COLUMNS: usize = 1 << 14;
+/// The cells that the used rows and columns may span.
 const MOST_CELLS: usize = 50_000_000;
 /// Cells may share one long text, so a small file can hold any amount.
 const MOST_SHEET_BYTES: usize = 1_000_000_000;

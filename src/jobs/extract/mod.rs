@@ -67,6 +67,8 @@ impl Study for Extraction<'_> {
     fn settings(&self) -> Value {
         json!({
             "schema": self.fields.schema,
+            // Results are stored in this order, and two schemas are equal in any.
+            "fields": self.fields.columns(),
             "system": self.conversation.messages[0].text(),
             "reasoning_effort": self.conversation.effort.name(),
             "max_tokens": self.most_new,

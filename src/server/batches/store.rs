@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::records::{BatchRecord, FileRecord, Record, Transition};
 use crate::checkpoint::read_json;
 use crate::engine::fresh_seed;
-use crate::os::{create_private_dir, sync_directory_of, write_atomically};
+use crate::os::{create_private_dir, write_durably};
 use crate::server::unix_time;
 
 const VERSION: u64 = 1;
@@ -89,9 +89,7 @@ impl Store {
     pub fn put(&self, record: &impl Record) -> io::Result<()> {
         let path = self.path(record.id(), "json");
         let text = serde_json::to_vec(&Stored { millrace_record: VERSION, object: record })?;
-        write_atomically(&path, |out| out.write_all(&text))?;
-        sync_directory_of(&path);
-        Ok(())
+        write_durably(&path, &text)
     }
 
     /// Returns the batch as it is after the transition.

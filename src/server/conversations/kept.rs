@@ -30,6 +30,9 @@ pub struct Answering {
     pub model: String,
     /// The sampling, with its seed.
     pub fields: Value,
+    /// What the reply had when this run began. The limit on tokens counts from there.
+    #[serde(default)]
+    pub earlier_tokens: usize,
     /// It tells one run from the next.
     pub token: u64,
 }

@@ -89,7 +89,7 @@ impl Live {
         })
     }
 
-    /// For the page. It is null while the engine has not yet repeated the tokens that the file has.
+    /// For the page. Its `said` is null while the engine has not yet repeated the tokens that the file has.
     pub fn shown(&self) -> Value {
         let heard = self.heard();
         let Answer { reasoning, content, tokens, .. } = heard.answer();
@@ -139,18 +139,23 @@ fn generation(server: &Server, kept: &Kept, fields: &Value) -> Result<Generation
         known.extend(ids.into_iter().map(|id| (id, None)));
     }
     let mut generation = server.intake.reply_to(&conversation, fields)?;
-    generation.max_new = generation.max_new.map(|most| most.saturating_add(known.len()));
     generation.known = vec![known];
     Ok(generation)
 }
 
 /// Stores the conversation, and starts the reply to its last message. Nothing is stored if that is refused.
 /// The caller holds the lock on changes.
-pub fn start(
+pub fn start(server: &Server, id: &str, kept: &mut Kept, fields: Value) -> Result<(), ApiError> {
+    start_or_resume(server, id, kept, fields, None)
+}
+
+/// `earlier_tokens` is given for a run that a restart has interrupted.
+fn start_or_resume(
     server: &Server,
     id: &str,
     kept: &mut Kept,
     mut fields: Value,
+    earlier_tokens: Option<usize>,
 ) -> Result<(), ApiError> {
     let conversations = &server.conversations;
     if conversations.live().len() >= MOST_AT_ONCE {
@@ -159,16 +164,18 @@ pub fn start(
         )));
     }
     if fields["seed"].is_null() {
-        fields["seed"] = (fresh_seed() >> 11).into();
+        fields["seed"] = fresh_seed().into();
     }
-    let generation = generation(server, kept, &fields)?;
-    let answering =
-        Answering { model: conversations.model.clone(), fields, token: fresh_seed() >> 11 };
+    let mut generation = generation(server, kept, &fields)?;
+    let known_tokens = generation.known[0].len();
+    let earlier_tokens = earlier_tokens.unwrap_or(known_tokens);
+    generation.max_new = generation.max_new.map(|most| most.saturating_add(earlier_tokens));
+    let model = conversations.model.clone();
+    let answering = Answering { model, fields, earlier_tokens, token: fresh_seed() };
     kept.answering = Some(answering.clone());
     mark_last(kept, None, None);
     conversations.store(id, kept)?;
 
-    let known_tokens = generation.known[0].len();
     let heard = Heard {
         reply: Reply::new(1),
         progress: 0.0,
@@ -277,7 +284,8 @@ pub fn resume_all(server: &Server) {
         let Some(answering) = kept.answering.take_if(|it| it.model == conversations.model) else {
             continue;
         };
-        if let Err(error) = start(server, &id, &mut kept, answering.fields) {
+        let Answering { fields, earlier_tokens, .. } = answering;
+        if let Err(error) = start_or_resume(server, &id, &mut kept, fields, Some(earlier_tokens)) {
             kept.answering = None;
             mark_last(&mut kept, Some("failed"), Some(&error.failure.message));
             // It is tried again at the next start if this fails.

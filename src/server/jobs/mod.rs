@@ -17,7 +17,7 @@ use super::{ApiError, Server};
 use crate::documents::folder;
 use crate::jobs::review::Review;
 use crate::jobs::{Basis, Tabular};
-use crate::os::{sync_directory_of, write_atomically};
+use crate::os::write_durably;
 use record::{Record, VERSION};
 pub(super) use routes::routes;
 pub(super) use runner::start;
@@ -25,7 +25,11 @@ pub(super) use runner::start;
 const RECORD: &str = "job.json";
 const FILES: &str = "files";
 /// The commands' messages name flags, for which the page has fields.
-const FIELD_NAMES: [(&str, &str); 11] = [
+const FIELD_NAMES: [(&str, &str); 12] = [
+    (
+        ", choose another --output, or add --restart to discard the work",
+        ", or cancel the job and take the rows that are done",
+    ),
     ("Give --sheet one of", "Choose one of"),
     ("with --sheet", "under Sheet"),
     ("add --header-line N or --no-header", "set the header line"),
@@ -135,7 +139,7 @@ impl Jobs {
         let mut shown = json!(record);
         let active = self.active().clone().filter(|active| active.id == record.id);
         shown["active"] = active.is_some().into();
-        shown["share"] = (record.done as f64 / record.items.max(1) as f64).into();
+        shown["share"] = record.share().into();
         if let Some(Active { done, share, seconds_left, .. }) = active {
             shown["done"] = done.into();
             shown["share"] = share.into();
@@ -159,11 +163,7 @@ fn no_such_job() -> ApiError {
 }
 
 fn write_record(directory: PathBuf, record: &Record) -> std::io::Result<()> {
-    let path = directory.join(RECORD);
-    let text = serde_json::to_vec(record)?;
-    write_atomically(&path, |out| out.write_all(&text))?;
-    sync_directory_of(&path);
-    Ok(())
+    write_durably(&directory.join(RECORD), &serde_json::to_vec(record)?)
 }
 
 /// The readers' notes name a user's files and quote them, which the server's log must not do.

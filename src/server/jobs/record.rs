@@ -51,6 +51,10 @@ pub struct Record {
 }
 
 impl Record {
+    pub fn share(&self) -> f64 {
+        self.done as f64 / self.items.max(1) as f64
+    }
+
     pub fn is_due(&self, now: u64) -> bool {
         self.state == State::Running || (self.state == State::Waiting && self.start_at <= now)
     }

@@ -43,12 +43,13 @@ fn take_next(server: &Server) -> Option<Record> {
         // It may have been paused meanwhile.
         if record.is_due(now) {
             record.state = State::Running;
+            record.error = None;
         }
         Ok(())
     });
     let record = begun.ok().filter(|record| record.state == State::Running)?;
-    let share = record.done as f64 / record.items.max(1) as f64;
-    *server.jobs.active() = Some(Active { id, done: record.done, share, seconds_left: None });
+    *server.jobs.active() =
+        Some(Active { id, done: record.done, share: record.share(), seconds_left: None });
     Some(record)
 }
 
@@ -58,13 +59,19 @@ fn attempt(server: &Server, record: &Record, stopping: &Stopping) {
     let mut reviewable = None;
     let outcome = quietly(|| {
         let job = open(server, record)?;
-        let mut journal = Journal::open(
-            &jobs.path(&record.id).join("journal"),
-            &job.terms(),
-            job.items(),
-            false,
-        )?;
-        let outcome = work(server, record, &*job, &mut journal, stopping);
+        let path = jobs.path(&record.id).join("journal");
+        let open_on = |terms| Journal::open(&path, &terms, job.items(), false);
+        let (journal, outcome) = match open_on(job.terms()) {
+            Ok(mut journal) => {
+                let outcome = work(server, record, &*job, &mut journal, stopping);
+                (journal, outcome)
+            }
+            // Work on other terms cannot go on, but its rows are still the user's.
+            Err(refusal) => match Journal::terms_at(&path)?.map(open_on) {
+                Some(Ok(journal)) => (journal, Err(refusal)),
+                _ => return Err(refusal),
+            },
+        };
         let progress = *counts.insert(journal.progress(0.0));
         if progress.done > record.reviewable && !stopping.is_asked() {
             jobs.review(&record.id).save_rows(

@@ -22,7 +22,7 @@ function draw() {
   const text = byId("text");
   if (owner !== conversation.id) {
     // What is typed while a first question is on its way belongs to the same conversation.
-    if (!isSending) text.value = recall(`draft ${conversation.id}`) ?? "";
+    if (!isSending || owner !== "") text.value = recall(`draft ${conversation.id}`) ?? "";
     owner = conversation.id;
     fitBox();
   }

@@ -240,7 +240,7 @@ const HANDLERS = {
   openRow({ dataset }) {
     const opening = review?.open(Number(dataset.place));
     byId("row").scrollIntoView({ block: "nearest" });
-    byId("row").querySelector("select, input").focus({ preventScroll: true });
+    byId("row").querySelector("select, input, textarea").focus({ preventScroll: true });
     return opening;
   },
   step: ({ dataset }) => review?.step(Number(dataset.pages)),

@@ -61,7 +61,8 @@ export class OrderForm {
         .map((label) => label.trim())
         .filter(Boolean);
     else order.fields = data.getAll("field").map((name, place) => `${name}:${types[place]}`);
-    if (input.name === "column") {
+    // No columns would mean all of them.
+    if (input.name === "column" && data.has("column")) {
       const ticked = data.getAll("column").map(String);
       order.columns = ticked.length === this.preview?.table?.columns.length ? [] : ticked;
     }

@@ -39,6 +39,9 @@ function route() {
   }
 }
 
+/** What the commands also pass over in a folder. */
+const HIDDEN = /^(\.|__MACOSX$)/;
+
 /** A dropped folder stands for the files in it. @type {(entry: any) => Promise<File[]>} */
 async function filesIn(entry) {
   if (entry.isFile) return [await new Promise((resolve, reject) => entry.file(resolve, reject))];
@@ -47,7 +50,7 @@ async function filesIn(entry) {
   for (;;) {
     const batch = await new Promise((resolve, reject) => reader.readEntries(resolve, reject));
     if (batch.length === 0) return files;
-    for (const child of batch) files.push(...(await filesIn(child)));
+    for (const child of batch) if (!HIDDEN.test(child.name)) files.push(...(await filesIn(child)));
   }
 }
 

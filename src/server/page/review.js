@@ -97,11 +97,13 @@ export class Review {
 
   /** Stores the open row's answers, and goes on to the next row. @param {string[] | null} values null takes the check back */
   async save(values) {
-    const { number } = /** @type {Page} */ (this.page).rows[this.place];
+    const { number, done } = /** @type {Page} */ (this.page).rows[this.place];
+    // A check would override the answer that is still to come.
+    if (values && !done) return;
     await post(`jobs/${this.job.id}/rows`, { number, values });
     announce(`Row ${number + 1} is saved.`);
     await this.jumpTo(this.from + this.place + (values ? 2 : 1));
-    byId("row")?.querySelector("select, input")?.focus({ preventScroll: true });
+    byId("row")?.querySelector("select, input, textarea")?.focus({ preventScroll: true });
   }
 
   /** @param {Row} row */
@@ -241,7 +243,7 @@ export class Review {
       h(
         "div",
         { class: "actions" },
-        h("button", { class: "primary" }, "Save and go on"),
+        row.done && h("button", { class: "primary" }, "Save and go on"),
         row.checked && button("Take back", "uncheck"),
       ),
     );
@@ -288,10 +290,11 @@ function fieldInput(field, value, probability, isFound) {
   const options = Object.entries({ "": "Not given", true: "Yes", false: "No" }).map(([own, label]) =>
     h("option", { value: own, selected: own === value }, label),
   );
-  const input =
-    type === "boolean"
-      ? h("select", { name: "value" }, options)
-      : h("input", { name: "value", value, placeholder: { date: "YYYY-MM-DD", number: "1234.50" }[type] });
+  // An input would drop the line breaks.
+  const box = value.includes("\n")
+    ? h("textarea", { name: "value" }, value)
+    : h("input", { name: "value", value, placeholder: { date: "YYYY-MM-DD", number: "1234.50" }[type] });
+  const input = type === "boolean" ? h("select", { name: "value" }, options) : box;
   return h(
     "label",
     {},

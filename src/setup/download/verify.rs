@@ -142,7 +142,7 @@ impl Check<'_> {
 
     /// A record that cannot be written only costs another check.
     pub fn record(&self, passed: bool) {
-        // Only `setup` reads the record, and `setup` leaves Moonshot's own layout alone.
+        // Moonshot's own layout is not ours to write in.
         if self.as_file().is_some() {
             return;
         }

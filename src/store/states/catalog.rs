@@ -137,15 +137,12 @@ impl Catalog {
         let mut bytes = 0;
         let states = self.by_age();
         for (newer, (.., state)) in states.iter().rev().enumerate() {
-            bytes += state
-                .paths
-                .iter()
-                .filter(|path| !kept.contains(path))
-                .map(|path| size(path))
-                .sum::<u64>();
-            if bytes > most_bytes || newer + 1 >= MOST_STATES {
+            let own = state.paths.iter().filter(|path| !kept.contains(path));
+            let with_it = bytes + own.map(|path| size(path)).sum::<u64>();
+            if with_it > most_bytes || newer + 1 >= MOST_STATES {
                 break;
             }
+            bytes = with_it;
             kept.extend(&state.paths);
         }
         // States before their spans, so that a kill leaves none incomplete.

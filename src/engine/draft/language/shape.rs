@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::checkpoint::TensorFiles;
 use crate::compute::Precision;
 use crate::engine::draft::parts::{
-    FeedForward, MOST_LAYERS, Table, check_sizes, loaded_bytes, table,
+    FeedForward, MOST_LAYERS, TILE_ROWS, Table, check_sizes, loaded_bytes, table,
 };
 
 pub const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -123,7 +123,7 @@ impl Shape {
             + 3 * self.intermediate_size
             + 8 * self.hidden_size
             + 8 * self.num_attention_heads * self.head_dim;
-        let floats = 128 * tile + 2 * positions * self.num_hidden_layers * self.key_width();
+        let floats = TILE_ROWS * tile + 2 * positions * self.num_hidden_layers * self.key_width();
         loaded_bytes(self.table().iter(), precision) + floats * size_of::<f32>()
     }
 }

@@ -21,18 +21,18 @@ impl DriveReport {
         self.latencies[step] += 1;
     }
 
-    /// What has been added since `earlier`.
+    /// What has been added since `earlier`. A report starts anew when a card fails, so it may be the smaller.
     pub fn since(&self, earlier: &Self) -> Self {
         let before = earlier.latencies.iter().chain(std::iter::repeat(&0));
         Self {
-            bytes: self.bytes - earlier.bytes,
-            faults: self.faults - earlier.faults,
-            rescues: self.rescues - earlier.rescues,
+            bytes: self.bytes.saturating_sub(earlier.bytes),
+            faults: self.faults.saturating_sub(earlier.faults),
+            rescues: self.rescues.saturating_sub(earlier.rescues),
             latencies: self
                 .latencies
                 .iter()
                 .zip(before)
-                .map(|(now, before)| now - before)
+                .map(|(now, before)| now.saturating_sub(*before))
                 .collect(),
         }
     }
@@ -52,6 +52,16 @@ impl DriveReport {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_report_that_has_started_anew_adds_nothing() {
+        let [mut earlier, mut anew] = [(); 2].map(|()| DriveReport::default());
+        earlier.record(9, 0.001);
+        earlier.record(9, 0.001);
+        anew.record(9, 0.001);
+        let added = anew.since(&earlier);
+        assert_eq!((added.bytes, added.latency(0.5)), (0, None));
+    }
 
     #[test]
     fn percentiles_are_right_within_a_step() {
