@@ -6,7 +6,6 @@ from browsing import DESK, launch, serve_demo
 from harness import Server, millrace
 from playwright.sync_api import expect, sync_playwright
 
-
 PATIENCE_MS = int(os.environ.get("PAGE_PATIENCE_MS", "90000"))
 
 

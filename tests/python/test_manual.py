@@ -1,7 +1,6 @@
 """The manual's commands and links, and the first hour that it describes."""
 
 import configparser
-import json
 import os
 import plistlib
 import re
@@ -88,12 +87,14 @@ def test_every_command_that_the_demo_can_run_does(reader):
         for block in blocks(page, "sh"):
             # These two measure the drive for seconds, so once is enough.
             for slow in re.findall(
-                r"^millrace (?:doctor|setup --dry-run)(?: +#.*)?\n", block, re.M
+                r"^millrace (?:doctor|setup --dry-run)(?: +#.*)?\n", block, re.MULTILINE
             ):
                 block = block.replace(slow, "") if slow[:14] in seen else block
                 seen.add(slow[:14])
             outputs[page.stem] = outputs.get(page.stem, "") + reader.follow(block)
-    promised = re.search(r"```\n(reconcile-1.*?)```", (ROOT / "docs/jobs.md").read_text(), re.S)
+    promised = re.search(
+        r"```\n(reconcile-1.*?)```", (ROOT / "docs/jobs.md").read_text(), re.DOTALL
+    )
     assert promised[1] in outputs["jobs"] and "travel" in outputs["start"]
     assert '"finish_reason":"stop"' in outputs["server"]
 
