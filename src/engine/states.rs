@@ -85,8 +85,8 @@ impl StateTable {
         }
     }
 
-    pub fn mark_opening(&mut self, prompt: &Prompt) {
-        if let Some(store) = &mut self.store {
+    pub fn mark_opening(&self, prompt: &Prompt) {
+        if let Some(store) = &self.store {
             store.mark_all_on_the_way(prompt.keys().get(..prompt.opening).unwrap_or_default());
         }
     }

@@ -103,11 +103,9 @@ impl StateStore {
     }
 
     /// A conversation starts from its own states, which would in time push out those of its opening.
-    pub fn mark_all_on_the_way(&mut self, ids: &[u32]) {
-        self.catalog.refresh();
-        for state in self.catalog.states.values().filter(|state| ids.starts_with(&state.ids)) {
-            self.catalog.touch(&state.ids);
-        }
+    /// The writer does the marking, since states that it has yet to write would otherwise count as newer.
+    pub fn mark_all_on_the_way(&self, ids: &[u32]) {
+        let _ = self.orders.send(Order::MarkAllOnTheWay(ids.into()));
     }
 
     /// A failed read is tried again. Only a file that is damaged both times is deleted.

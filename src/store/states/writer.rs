@@ -26,6 +26,7 @@ pub enum Order {
         is_bulk: bool,
     },
     Erase(Arc<[u32]>),
+    MarkAllOnTheWay(Arc<[u32]>),
     /// Dropped once all before it is done.
     Flush(Sender<()>),
 }
@@ -71,6 +72,13 @@ impl Writer {
                 Order::Erase(ids) => {
                     self.bulk.retain(|(other, _)| *other != ids);
                     self.catalog.erase(&ids);
+                }
+                Order::MarkAllOnTheWay(ids) => {
+                    self.catalog.refresh();
+                    let all = self.catalog.states.values();
+                    for state in all.filter(|state| ids.starts_with(&state.ids)) {
+                        self.catalog.touch(&state.ids);
+                    }
                 }
                 Order::Flush(done) => drop(done),
             }
