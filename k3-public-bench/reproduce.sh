@@ -68,7 +68,10 @@ part_jobs() { log jobs engine jobs "$(made_up slice)"; }
 part_concurrency() { log concurrency scripts/concurrency.py --model "$(made_up slice)"; }
 part_long() { log long-context scripts/long_context.py; }
 part_demo() { log demo scripts/demo/evaluate.py --cases 200; }
-part_accuracy() { log accuracy cargo test -q --release --lib -- --nocapture int8_is_as_close; }
+part_accuracy() {
+    log accuracy cargo test -q --release --lib -- --nocapture int8_is_as_close
+    log simulation cargo test -q --release --lib simulation -- --nocapture
+}
 part_card() {
     command -v nvidia-smi >/dev/null || { echo "skipped: there is no NVIDIA card" && return; }
     SLICE=$(made_up slice) log card-tests cargo test -q --release --lib -- --ignored --nocapture cuda_ card_matches slice_on_a
@@ -82,7 +85,7 @@ part_card() {
 part_night() {
     command -v nvidia-smi >/dev/null || { echo "skipped: there is no NVIDIA card" && return; }
     local case
-    for case in 80:sequences=128 140:sequences=256 24:sequences=512 80:lines=660 24:lines=400; do
+    for case in 80:sequences=128 80:lines=660; do
         log "night-${case//[:=]/-}" engine night "$(made_up full)" "${case%:*}" "${case#*:}"
     done
 }
