@@ -173,3 +173,15 @@ def test_each_unit_starts_a_server_with_its_settings(reader):
             wait_until(lambda: "listening on" in log.read_text() or server.poll())
             server.terminate()
         assert server.returncode == 0 and "[serve] stopped" in log.read_text()
+
+
+def test_the_package_has_every_file_that_is_built_in():
+    listing = ["cargo", "package", "--list", "--allow-dirty", "--offline"]
+    packaged = subprocess.check_output(listing, cwd=ROOT, text=True).splitlines()
+    built_in = {
+        (source.parent / path).resolve().relative_to(ROOT.resolve())
+        for source in ROOT.glob("src/**/*.rs")
+        for path in re.findall(r'include_(?:str|bytes)!\("([^"]+)"\)', source.read_text())
+    }
+    needed = {str(path) for path in built_in if path.parts[0] != "tests"}
+    assert needed and needed <= set(packaged)
