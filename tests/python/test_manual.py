@@ -176,7 +176,7 @@ def test_each_unit_starts_a_server_with_its_settings(reader):
 
 
 def test_the_package_has_every_file_that_is_built_in():
-    listing = ["cargo", "package", "--list", "--allow-dirty", "--offline"]
+    listing = ["cargo", "package", "--list", "--allow-dirty"]
     packaged = subprocess.check_output(listing, cwd=ROOT, text=True).splitlines()
     built_in = {
         (source.parent / path).resolve().relative_to(ROOT.resolve())
