@@ -1,6 +1,7 @@
 //! A kept conversation: the fields of a chat request, with a version and the model's own ids.
 
 use anyhow::Result;
+use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
 use super::openai;
@@ -9,6 +10,11 @@ use crate::text::{Codec, Conversation, Effort, Message, Part, Role, Turn};
 pub const VERSION_KEY: &str = "millrace_chat";
 pub const VERSION: u64 = 1;
 pub const LARGEST_BYTES: u64 = 400_000_000;
+
+/// A new conversation's file name, without its extension.
+pub fn fresh_name() -> String {
+    format!("{:.6}-{}", Timestamp::now(), std::process::id()).replace(':', "-")
+}
 
 pub fn message_json(message: &Message) -> Value {
     let mut json = openai::message_json(message);
@@ -37,7 +43,7 @@ pub fn read(body: &Value, codec: &Codec, usual_effort: Effort) -> Result<Convers
         messages.iter_mut().zip(body["messages"].as_array().into_iter().flatten())
     {
         let text = message.text();
-        let has_only_text = message.content.iter().all(|part| part.text().is_some());
+        let has_only_text = message.has_only_text();
         if let (Role::Assistant(turn), Some((thinking, ids))) =
             (&mut message.role, generated(stored))
         {

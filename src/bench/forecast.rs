@@ -24,7 +24,7 @@ const CARD_EFFICIENCY: f64 = 0.5;
 /// products. A portable GPU leaves them to the CPU.
 const BETWEEN_PRODUCTS: f64 = 0.2;
 
-/// The same on a card, as a share of all its products. It is fitted to wide passes of `full` on an H200.
+/// The time of that work on a card, as a share of the time of all its products. It is fitted to wide passes of `full` on an H200.
 const CARD_BETWEEN_PRODUCTS: f64 = 0.55;
 
 /// Measuring the machine takes two seconds and 240 MB, which a smaller model is better without.

@@ -199,7 +199,7 @@ impl Journal {
         };
         let mut end = read(&mut line)? as u64;
         let mut found = parse_terms(&line).unwrap_or_default();
-        // A journal need not state the number.
+        // Version 1 may leave out the number of items, and such a journal must still open.
         if let Some(members) = found.as_object_mut() {
             members.entry(ITEMS).or_insert_with(|| terms[ITEMS].clone());
         }

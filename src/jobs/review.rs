@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::extract::Fields;
 use super::order::Order;
 use super::{Journal, Tabular};
 use crate::documents::output::{Cell, Format, Line, Writer};
@@ -207,8 +208,8 @@ fn cells_of(order: &Order, values: &[String]) -> Result<Vec<Cell<'static>>> {
             );
             return typed("label", "text", value);
         };
-        let (name, kind) = field.rsplit_once(':').unwrap_or((field, "text"));
-        typed(name, &kind.trim().to_lowercase(), value.trim())
+        let (name, kind) = Fields::name_and_type(field);
+        typed(name, &kind, value.trim())
     };
     values.iter().enumerate().map(cell).collect()
 }

@@ -105,6 +105,10 @@ impl Message {
     pub fn text(&self) -> String {
         self.content.iter().filter_map(Part::text).collect()
     }
+
+    pub fn has_only_text(&self) -> bool {
+        self.content.iter().all(|part| part.text().is_some())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -151,10 +155,8 @@ impl Conversation {
     /// `field` is the one that asks for this.
     pub fn continue_last(&mut self, field: &str) -> Result<()> {
         self.continues = true;
-        let has_only_text =
-            |message: &Message| message.content.iter().all(|part| part.text().is_some());
         match self.unfinished() {
-            Some((message, turn)) if turn.calls.is_empty() && has_only_text(message) => Ok(()),
+            Some((message, turn)) if turn.calls.is_empty() && message.has_only_text() => Ok(()),
             Some(_) => Err(invalid(
                 field,
                 "would continue a reply that has calls or pictures.\nSend the calls' results after it, or only its text.",

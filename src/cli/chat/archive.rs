@@ -7,9 +7,8 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use jiff::Timestamp;
-
 use super::transcript::Version;
+use crate::api::transcript::fresh_name;
 use crate::os::{is_same_file, remove_abandoned_parts, write_durably};
 
 /// A link to the conversation that was kept last, for scripts.
@@ -90,8 +89,7 @@ impl Archive {
     }
 
     fn new_path(&self) -> PathBuf {
-        let time = format!("{:.6}", Timestamp::now()).replace(':', "-");
-        self.directory.join(format!("{time}-{}.json", std::process::id()))
+        self.directory.join(format!("{}.json", fresh_name()))
     }
 
     fn link_as_latest(&self, path: &Path) -> io::Result<()> {

@@ -8,10 +8,11 @@ use std::borrow::Cow;
 use std::io::Write;
 use std::path::Path;
 
-use super::sheet::{MOST_COLUMNS, MOST_ROWS};
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+use super::sheet::{MOST_COLUMNS, MOST_ROWS};
 
 use super::table::extension;
 

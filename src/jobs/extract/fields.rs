@@ -39,12 +39,18 @@ fn allows(root: &Value, schema: &Value, keyword: &str, word: &str, depth: usize)
 }
 
 impl Fields {
+    /// Splits `NAME:TYPE`. The type is in lower case, and `text` if none is given.
+    pub fn name_and_type(word: &str) -> (&str, String) {
+        let (name, own_type) = word.rsplit_once(':').unwrap_or((word, "text"));
+        (name, own_type.trim().to_lowercase())
+    }
+
     /// Each is `NAME` or `NAME:TYPE`.
     pub fn from_words(words: &[String]) -> Result<Self> {
         let mut properties = Map::new();
         for word in words.iter().map(|word| word.trim()).filter(|word| !word.is_empty()) {
-            let (name, own_type) = word.rsplit_once(':').unwrap_or((word, "text"));
-            let schema = match own_type.trim().to_lowercase().as_str() {
+            let (name, own_type) = Self::name_and_type(word);
+            let schema = match own_type.as_str() {
                 "text" => json!({ "type": ["string", "null"] }),
                 "number" => json!({ "type": ["number", "null"] }),
                 "date" => json!({ "type": ["string", "null"], "format": "date" }),

@@ -7,7 +7,6 @@ use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::Response;
 use axum::routing::{get, post};
-use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -179,7 +178,7 @@ fn create(server: &Server, fields: Fields) -> Outcome {
     fields.read::<Settings>()?.apply(server, &mut kept)?;
     kept.push(fields.read::<Question>()?.into_message()?);
     let _changing = server.conversations.lock();
-    let id = format!("{:.6}-{}", Timestamp::now(), std::process::id()).replace(':', "-");
+    let id = transcript::fresh_name();
     answer(server, &id, &mut kept)?;
     Ok(shown(server, &id, &kept))
 }
